@@ -1,0 +1,109 @@
+# From either entry point to ring 3 in long mode, in few instructions: a software KVM emulates
+# ring 0 one instruction at a time, and runs ring 3 natively.
+
+.section .note.pvh, "a", @note
+.balign 4
+.long 4, 4, 18                      # XEN_ELFNOTE_PHYS32_ENTRY
+.asciz "Xen"
+.long pvh_entry
+
+.text
+.code32
+pvh_entry:
+    mov %ebx, %edi                  # hvm_start_info
+    mov $0x20, %eax                 # PAE
+    mov %eax, %cr4
+    mov $pml4, %eax
+    mov %eax, %cr3
+    mov $0xc0000080, %ecx           # EFER
+    mov $0x100, %eax                # LME
+    xor %edx, %edx
+    wrmsr
+    mov $0x80000033, %eax           # PG, NE, ET, MP, PE
+    mov %eax, %cr0
+    lgdt gdt_pointer
+    ljmp $0x08, $long_mode
+
+.code64
+.global linux_entry
+linux_entry:
+    mov %esi, %edi                  # boot_params
+    mov $pml4, %eax
+    mov %rax, %cr3
+    lgdt gdt_pointer
+long_mode:
+    mov %edi, %edi
+    mov $0x620, %eax                # PAE and SSE
+    mov %rax, %cr4
+    mov $stack_top, %esp
+    mov $tss, %eax
+    mov %ax, tss_descriptor + 2
+    shr $16, %eax
+    mov %al, tss_descriptor + 4
+    mov $0x20, %eax
+    ltr %ax
+    push $0x13
+    push $stack_top - 8
+    push $0x2                       # interrupts stay off
+    push $0x1b
+    push $probe_main
+    iretq
+
+.global memset, memcpy, memcmp, bcmp, strlen, rust_eh_personality
+memset:
+    mov %rdi, %r8
+    mov %esi, %eax
+    mov %rdx, %rcx
+    rep stosb
+    mov %r8, %rax
+    ret
+memcpy:
+    mov %rdi, %rax
+    mov %rdx, %rcx
+    rep movsb
+    ret
+memcmp:
+bcmp:
+    mov %rdx, %rcx
+    xor %eax, %eax
+    repe cmpsb
+    je 1f
+    movzbl -1(%rdi), %eax
+    movzbl -1(%rsi), %edx
+    sub %edx, %eax
+1:  ret
+strlen:
+    mov $-1, %rax
+1:  inc %rax
+    cmpb $0, (%rdi, %rax)
+    jne 1b
+rust_eh_personality:
+    ret
+
+.data
+.balign 4096
+pml4:
+    .quad pdpt + 0x27
+    .fill 511, 8, 0
+pdpt:                               # 512 GiB mapped one to one, for ring 3
+    .set gib, 0
+    .rept 512
+    .quad (gib << 30) | 0xe7
+    .set gib, gib + 1
+    .endr
+gdt:
+    .quad 0
+    .quad 0x00af9b000000ffff        # 0x08: ring 0 code
+    .quad 0x00cff3000000ffff        # 0x10: ring 3 data
+    .quad 0x00affb000000ffff        # 0x18: ring 3 code
+tss_descriptor:
+    .quad 0x0000890000002067, 0     # 0x20
+gdt_pointer:
+    .word gdt_pointer - gdt - 1
+    .quad gdt
+.balign 16
+tss:                                # its I/O bitmap opens every port to ring 3
+    .fill 102, 1, 0
+    .word 104
+    .fill 8192, 1, 0
+    .byte 0xff

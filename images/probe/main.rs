@@ -1,0 +1,87 @@
+//! The probe guest: checks every page against what it last wrote, and times its own accesses.
+//!
+//! It runs the commands on its kernel command line (separated by `;`), then those typed on the
+//! serial console. Each ends with a line that starts with `ok`. A failed check prints `WRONG`
+//! and stops the probe. `docs/testing.md` lists the commands.
+
+#![no_std]
+#![no_main]
+
+macro_rules! say {
+    ($($argument:tt)*) => {{
+        use core::fmt::Write;
+        let _ = writeln!(crate::machine::Console, $($argument)*);
+    }};
+}
+
+mod machine;
+mod pages;
+mod workloads;
+
+use machine::{BootInfo, Console};
+use pages::Pages;
+use workloads::{Churn, Sweep, Totals};
+
+core::arch::global_asm!(include_str!("boot.s"), options(att_syntax));
+
+/// Free memory starts here, above the image and its stack.
+const HISTORY: usize = 2 << 20;
+const HISTORY_BEATS: usize = 1 << 17;
+
+struct Probe {
+    pages: Pages,
+    sweep: Sweep,
+    churn: Churn,
+}
+
+impl Probe {
+    fn execute(&mut self, line: &str) {
+        let Self { pages, sweep, churn } = self;
+        let mut words = line.split_ascii_whitespace();
+        let Some(command) = words.next() else { return };
+        let mut number = || words.next().and_then(|word| word.parse::<u64>().ok()).unwrap_or(0);
+        match command {
+            "fill" => {
+                (0..pages.count()).for_each(|page| pages.advance(page));
+                say!("ok {}", pages.count());
+            }
+            "verify" => {
+                pages.check_all();
+                say!("ok {}", pages.count());
+            }
+            "read" | "write" => say!("ok {}", sweep.run(pages, number(), command == "write")),
+            "churn" => say!("\nok {}", churn.run(pages, number() as usize, number(), number())),
+            "totals" => {
+                let Totals { accesses, faults, fault_cycles } = churn.totals_at(number() as usize);
+                say!("ok {accesses} {faults} {fault_cycles}");
+            }
+            "clock" => say!("ok {}", machine::cycles()),
+            "poweroff" => machine::power_off(),
+            "reboot" => machine::reboot(),
+            _ => say!("unknown command: {command}"),
+        }
+    }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn probe_main(boot_info: usize) -> ! {
+    let boot_info = BootInfo(boot_info);
+    // SAFETY: RAM that nothing else uses, and any bytes are valid `Totals`.
+    let history = unsafe { core::slice::from_raw_parts_mut(HISTORY as *mut _, HISTORY_BEATS) };
+    let mut probe = Probe {
+        pages: Pages::new(boot_info.ram(), HISTORY + size_of_val(history)),
+        sweep: Sweep::default(),
+        churn: Churn { history, dice: 0 },
+    };
+    say!("probe ready {}", probe.pages.count());
+    boot_info.command_line().split(';').for_each(|command| probe.execute(command));
+    loop {
+        probe.execute(Console::read_line(&mut [0; 80]));
+    }
+}
+
+#[panic_handler]
+fn panic(info: &core::panic::PanicInfo) -> ! {
+    say!("\nWRONG {}", info.message());
+    machine::power_off()
+}

@@ -1,0 +1,100 @@
+//! The timed access patterns.
+
+use crate::machine::{Console, cycles};
+use crate::pages::{Pages, mix};
+
+/// Visits all pages in one fixed random order, so that a cache smaller than RAM always misses.
+#[derive(Default)]
+pub struct Sweep {
+    position: u64,
+}
+
+impl Sweep {
+    fn next_page(&mut self, count: usize) -> usize {
+        let bits = count.next_power_of_two().trailing_zeros();
+        let mask = (1 << bits) - 1;
+        // Each step is a bijection on numbers of `bits` bits.
+        let shuffle = |x: u64| (x ^ x >> (bits / 2)).wrapping_mul(0x9e37_79b9_7f4a_7c15) & mask;
+        loop {
+            self.position = (self.position + 1) & mask;
+            let page = shuffle(shuffle(shuffle(self.position))) as usize;
+            if page < count {
+                return page;
+            }
+        }
+    }
+
+    /// Prints a histogram of the accesses' cycles, and returns the cycles of the whole run.
+    pub fn run(&mut self, pages: &mut Pages, accesses: u64, write: bool) -> u64 {
+        // Buckets are tiny floating-point numbers: a shift, and the seven bits that remain.
+        let mut buckets = [0_u32; 48 << 7];
+        let start = cycles();
+        for _ in 0..accesses {
+            let page = self.next_page(pages.count());
+            let took = pages.touch(page, write);
+            let shift = (took | 64).ilog2() - 6;
+            buckets[(shift as usize) << 7 | (took >> shift) as usize] += 1;
+            pages.check(page);
+            if write {
+                pages.advance(page);
+            }
+        }
+        let elapsed = cycles() - start;
+        for (index, count) in buckets.iter().enumerate().filter(|(_, count)| **count > 0) {
+            say!("sample {} {count}", ((index & 127) * 2 + 1) << (index >> 7) >> 1);
+        }
+        elapsed
+    }
+}
+
+/// Running totals, noted at every beat.
+#[derive(Clone, Copy, Default)]
+pub struct Totals {
+    pub accesses: u64,
+    pub faults: u64,
+    pub fault_cycles: u64,
+}
+
+/// Rewrites random pages until input arrives, and prints one dot a beat to show that it runs.
+pub struct Churn {
+    pub history: &'static mut [Totals],
+    pub dice: u64,
+}
+
+impl Churn {
+    /// Of 16 writes, 15 go to the first `hot` pages, if any. An access of more than `slow` cycles
+    /// counts as a fault. Returns the number of beats.
+    pub fn run(&mut self, pages: &mut Pages, hot: usize, beat: u64, slow: u64) -> usize {
+        let mut totals = Totals::default();
+        let (mut beats, mut last_beat) = (0, cycles());
+        loop {
+            self.dice += 1;
+            let dice = mix(self.dice);
+            let span = if hot > 0 && dice & 15 != 0 { hot } else { pages.count() };
+            let page = (dice >> 16) as usize % span.min(pages.count());
+            let took = pages.touch(page, true);
+            pages.check(page);
+            pages.scribble(page, dice >> 4);
+            totals.accesses += 1;
+            if took > slow {
+                totals.faults += 1;
+                totals.fault_cycles += took;
+            }
+
+            let now = cycles();
+            assert!(now >= last_beat, "the time stamp counter went back");
+            if now - last_beat >= beat {
+                self.history[beats % self.history.len()] = totals;
+                Console::put(b'.');
+                (beats, last_beat) = (beats + 1, cycles());
+                if beats % 16 == 0 && Console::has_input() {
+                    return beats;
+                }
+            }
+        }
+    }
+
+    pub fn totals_at(&self, beat: usize) -> Totals {
+        self.history[beat % self.history.len()]
+    }
+}

@@ -1,0 +1,106 @@
+//! The probe guest and its commands.
+
+use std::fs;
+use std::io;
+use std::path::{Path, PathBuf};
+
+use crate::{Console, ConsoleError};
+
+type Result<T> = std::result::Result<T, ConsoleError>;
+
+/// The accesses of one [`Probe::sweep`].
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Sweep {
+    /// How many accesses (second) took about so many cycles (first).
+    pub samples: Vec<(u64, u64)>,
+    /// The cycles of the whole sweep.
+    pub cycles: u64,
+}
+
+/// What a churning probe had done by some beat.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Totals {
+    /// Pages checked and rewritten.
+    pub accesses: u64,
+    /// How many of them were slow.
+    pub faults: u64,
+    /// The cycles that the slow ones took.
+    pub fault_cycles: u64,
+}
+
+/// Commands a probe guest. A wrong page ends the guest, and with it the command.
+pub struct Probe<'a>(pub &'a mut Console);
+
+impl Probe<'_> {
+    /// The guest: an ELF with a PVH entry and a 64-bit one.
+    pub const ELF: &'static [u8] = include_bytes!(concat!(env!("OUT_DIR"), "/probe.elf"));
+
+    /// Writes the guest into `folder`, and returns its path.
+    pub fn install(folder: &Path) -> io::Result<PathBuf> {
+        let path = folder.join("probe.elf");
+        fs::write(&path, Self::ELF).map(|()| path)
+    }
+
+    /// Waits for the guest to boot, and returns how many pages it tests.
+    pub fn ready(&mut self) -> Result<u64> {
+        self.0.expect("probe ready ")?;
+        self.numbers().map(|[pages]| pages)
+    }
+
+    fn numbers<const N: usize>(&mut self) -> Result<[u64; N]> {
+        let answer = self.0.expect("\n")?;
+        parse(&answer).ok_or(ConsoleError::Unexpected { command: "the probe".into(), answer })
+    }
+
+    fn ask<const N: usize>(&mut self, command: &str) -> Result<(String, [u64; N])> {
+        self.0.send(command)?;
+        Ok((self.0.expect("ok ")?, self.numbers()?))
+    }
+
+    /// Writes new contents to every page.
+    pub fn fill(&mut self) -> Result<()> {
+        self.ask::<1>("fill").map(drop)
+    }
+
+    /// Checks every page.
+    pub fn verify(&mut self) -> Result<()> {
+        self.ask::<1>("verify").map(drop)
+    }
+
+    /// The guest's time stamp counter.
+    pub fn clock(&mut self) -> Result<u64> {
+        self.ask("clock").map(|(_, [cycles])| cycles)
+    }
+
+    /// Times reads or writes of the next pages in a fixed random order of all pages.
+    pub fn sweep(&mut self, accesses: u64, write: bool) -> Result<Sweep> {
+        let verb = if write { "write" } else { "read" };
+        let (lines, [cycles]) = self.ask(&format!("{verb} {accesses}"))?;
+        let samples = lines.lines().filter_map(|line| parse(line.strip_prefix("sample ")?));
+        Ok(Sweep { samples: samples.map(<(u64, u64)>::from).collect(), cycles })
+    }
+
+    /// Starts to rewrite random pages, 15 of 16 among the first `hot_pages` unless that is 0. The
+    /// guest prints a dot every `beat_cycles`, and counts accesses above `slow_cycles` as faults.
+    pub fn churn(&mut self, hot_pages: u64, beat_cycles: u64, slow_cycles: u64) -> Result<()> {
+        self.0.send(&format!("churn {hot_pages} {beat_cycles} {slow_cycles}"))
+    }
+
+    /// Ends [`Self::churn`]. Returns the dots that this console had left, and the dots in all.
+    pub fn stop(&mut self) -> Result<(usize, u64)> {
+        self.ask("").map(|(dots, [beats])| (dots.matches('.').count(), beats))
+    }
+
+    /// The totals at one of the last 131,072 beats.
+    pub fn totals(&mut self, beat: usize) -> Result<Totals> {
+        let (_, [accesses, faults, fault_cycles]) = self.ask(&format!("totals {beat}"))?;
+        Ok(Totals { accesses, faults, fault_cycles })
+    }
+}
+
+fn parse<const N: usize>(line: &str) -> Option<[u64; N]> {
+    let numbers: Option<Vec<u64>> = line.split(' ').map(|word| word.parse().ok()).collect();
+    numbers?.try_into().ok()
+}
