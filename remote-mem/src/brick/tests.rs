@@ -1,0 +1,224 @@
+use std::io::{Read, Write};
+use std::thread;
+use std::time::Instant;
+
+use zerocopy::IntoBytes;
+
+use super::*;
+use crate::identity::{Key, random};
+use crate::link::BulkLink;
+use crate::net::Socket;
+use crate::protocol::{Address, Answer, Header, Opening, PROTOCOL, code};
+use crate::{
+    BrickClient, Channel, Epoch, Health, Lease, LeaseId, LeaseSettings, PAGE_SIZE, Page, PageBuf,
+    SEGMENT_SIZE,
+};
+
+const TIMEOUT: Duration = Duration::from_secs(10);
+
+impl Brick {
+    pub(crate) fn at(url: &str, segments: usize) -> Self {
+        let listener = Listener::bind(&url.parse().unwrap(), false).unwrap();
+        Self::start(BrickSettings::new(segments * SEGMENT_SIZE), vec![listener]).unwrap()
+    }
+
+    pub(crate) fn on_loopback(segments: usize) -> Self {
+        Self::at("tcp://127.0.0.1:0", segments)
+    }
+
+    pub(crate) fn url(&self) -> Endpoint {
+        self.endpoints().next().unwrap().clone()
+    }
+
+    /// Breaks every connection, whatever it is in the middle of.
+    pub(crate) fn hang_up(&self) {
+        self.ledger.each_loan(loan::Loan::hang_up);
+    }
+
+    fn client(&self) -> BrickClient {
+        BrickClient::new(self.url(), TIMEOUT)
+    }
+}
+
+pub(crate) fn eventually(what: &str, mut condition: impl FnMut() -> bool) {
+    let deadline = Instant::now() + Duration::from_secs(60);
+    while !condition() {
+        assert!(Instant::now() < deadline, "it never happened that {what}");
+        thread::sleep(Duration::from_micros(200));
+    }
+}
+
+fn reserve(bricks: &[&Brick], segments: usize) -> Result<Lease> {
+    let urls: Vec<_> = bricks.iter().map(|brick| brick.url()).collect();
+    Lease::reserve(&urls, segments * SEGMENT_SIZE, LeaseSettings::default())
+}
+
+/// One segment, used through the bare protocol.
+struct Borrower<'a> {
+    brick: &'a Brick,
+    lease: LeaseId,
+    key: Key,
+    epoch: Epoch,
+    page: Address,
+}
+
+impl<'a> Borrower<'a> {
+    fn new(brick: &'a Brick) -> Self {
+        let (lease, key, epoch) = (LeaseId(random()), Key(random()), Epoch::first());
+        let lend = Opening::Lend { lease, key, epoch, name: String::new(), segments: 1 };
+        let (Answer::Lent(segments), _) = brick.client().ask(&lend).unwrap() else { panic!() };
+        Self { brick, lease, key, epoch, page: Address::new(segments[0], 7) }
+    }
+
+    fn attach(&self, key: Key, client: u64) -> Result<Socket> {
+        let (brick, lease, channel) = (self.brick.ledger.id, self.lease, Channel::Bulk);
+        let attach = Opening::Attach { brick, lease, key, client, channel };
+        self.brick.client().ask(&attach).map(|(_, socket)| socket)
+    }
+
+    fn link(&self, client: u64) -> BulkLink {
+        BulkLink::new(self.attach(self.key, client).unwrap(), Shaping::default())
+    }
+}
+
+fn read(link: &mut BulkLink, epoch: Epoch, address: Address) -> Option<u8> {
+    let mut pages = [[9; PAGE_SIZE]];
+    link.read(epoch, &[address], &mut pages).ok().map(|_| pages[0][0])
+}
+
+fn write(link: &mut BulkLink, epoch: Epoch, address: Address, byte: u8) -> bool {
+    link.write(epoch, &[(address, Some(&[byte; PAGE_SIZE]))]).is_ok()
+}
+
+#[test]
+fn a_lease_opens_only_with_its_key_and_reaches_only_its_own_segments() {
+    let brick = Brick::on_loopback(2);
+    let (ours, theirs) = (Borrower::new(&brick), Borrower::new(&brick));
+    assert!(write(&mut theirs.link(1), theirs.epoch, theirs.page, 5));
+    assert!(theirs.attach(ours.key, 1).unwrap_err().to_string().contains("key is wrong"));
+    assert_eq!(read(&mut ours.link(1), ours.epoch, theirs.page), None);
+    assert!(!write(&mut ours.link(1), ours.epoch, theirs.page, 6));
+    assert_eq!(read(&mut theirs.link(1), theirs.epoch, theirs.page), Some(5));
+}
+
+#[test]
+fn a_segment_is_zeros_when_it_is_lent_again() {
+    let brick = Brick::on_loopback(1);
+    let first = Borrower::new(&brick);
+    let Borrower { lease, key, epoch, page, .. } = first;
+    assert!(write(&mut first.link(1), epoch, page, 5));
+    brick.client().ask(&Opening::Release { lease, key, epoch }).unwrap();
+    let second = Borrower::new(&brick);
+    assert_ne!(second.page, page);
+    assert_eq!(read(&mut second.link(1), second.epoch, second.page), Some(0));
+}
+
+#[test]
+fn of_two_bids_the_first_wins_and_the_old_owner_can_do_nothing() {
+    let brick = Brick::on_loopback(1);
+    let old = Borrower::new(&brick);
+    let (mut source, mut destination) = (old.link(1), old.link(2));
+    let (bid, rival) = (old.epoch.successor(), old.epoch.successor());
+    assert!(write(&mut source, old.epoch, old.page, 1));
+    for _twice in 0..2 {
+        assert_eq!(destination.claim(bid).unwrap(), bid);
+        assert_eq!(source.claim(rival).unwrap(), bid);
+    }
+    for stale in [old.epoch, rival] {
+        assert!(!write(&mut source, stale, old.page, 2));
+        assert_eq!(read(&mut source, stale, old.page), None);
+        let release = Opening::Release { lease: old.lease, key: old.key, epoch: stale };
+        assert!(brick.client().ask(&release).is_err());
+    }
+    assert_eq!(read(&mut destination, bid, old.page), Some(1));
+}
+
+#[test]
+fn a_write_in_flight_does_not_land_after_a_hand_over_or_a_reconnection() {
+    for hand_over in [true, false] {
+        let brick = Brick::on_loopback(1);
+        let owner = Borrower::new(&brick);
+        let mut slow = owner.attach(owner.key, 1).unwrap();
+        let header = Header::new(code::WRITE, 1, 0, owner.epoch);
+        slow.write_all(&[header.as_bytes(), owner.page.as_bytes(), &[1; 100]].concat()).unwrap();
+
+        let mut next = owner.link(if hand_over { 2 } else { 1 });
+        let epoch = if hand_over { owner.epoch.successor() } else { owner.epoch };
+        assert_eq!(next.claim(epoch).unwrap(), epoch);
+        assert!(write(&mut next, epoch, owner.page, 2));
+        let _ = slow.write_all(&[1; PAGE_SIZE - 100]);
+        assert!(Header::read(&mut slow).is_ok_and(|reply| reply.code == code::STALE) == hand_over);
+        assert_eq!(read(&mut next, epoch, owner.page), Some(2));
+    }
+}
+
+#[test]
+fn discarded_pages_take_no_room() {
+    let brick = Brick::on_loopback(1);
+    let lease = reserve(&[&brick], 1).unwrap();
+    let write = |page: Option<&PageBuf>| lease.write((0..100).map(|index| (Page(index), page)));
+    write(Some(&[1; PAGE_SIZE])).unwrap();
+    assert_eq!(brick.status().leases[0].resident_bytes, 100 * PAGE_SIZE as u64);
+    assert!(write(None).unwrap() < PAGE_SIZE);
+    assert_eq!(brick.status().leases[0].resident_bytes, 0);
+}
+
+#[test]
+fn only_an_orphan_can_be_reclaimed() {
+    let brick = Brick::on_loopback(2);
+    let lease = reserve(&[&brick], 2).unwrap();
+    let id = lease.id();
+    brick.reclaim_orphans(Duration::ZERO);
+    assert!(brick.client().reclaim(id).unwrap_err().to_string().contains("owner is connected"));
+    drop(lease);
+    eventually("it is an orphan", || brick.status().leases[0].orphaned_ms.is_some());
+    brick.reclaim_orphans(Duration::from_secs(3600));
+    assert_eq!(brick.status().free_segments, 0);
+    brick.client().reclaim(id).unwrap();
+    assert_eq!(brick.status().free_segments, 2);
+}
+
+#[test]
+fn a_reservation_that_fails_takes_nothing() {
+    let (a, b) = (Brick::on_loopback(1), Brick::on_loopback(2));
+    let error = reserve(&[&a, &b], 4).err().unwrap().to_string();
+    assert!(error.contains("512 MiB are needed") && error.contains("256 MiB free"), "{error}");
+    assert!(matches!(reserve(&[&a, &a], 1), Err(Error::SameBrick(..))));
+    assert_eq!((a.status().free_segments, b.status().free_segments), (1, 2));
+}
+
+#[test]
+fn a_brick_that_restarted_is_another_brick() {
+    let folder = tempfile::tempdir().unwrap();
+    let url = format!("unix:{}/brick", folder.path().display());
+    let brick = Brick::at(&url, 1);
+    let lease = reserve(&[&brick], 1).unwrap();
+    drop(brick);
+    eventually("it stalls", || matches!(lease.health(), Health::Stalled(_)));
+    let _successor = Brick::at(&url, 1);
+    let lost = || matches!(lease.health(), Health::Lost(cause) if cause.contains("restarted"));
+    eventually("it is lost", lost);
+}
+
+#[test]
+fn garbage_ends_only_its_own_connection() {
+    let brick = Brick::on_loopback(1);
+    let owner = Borrower::new(&brick);
+    let mut link = owner.link(1);
+    assert!(write(&mut link, owner.epoch, owner.page, 3));
+    let mut random = fastrand::Rng::with_seed(3);
+    for round in 0..200 {
+        let mut socket = if round % 2 == 0 {
+            owner.attach(owner.key, 2).unwrap()
+        } else {
+            let socket = brick.url().connect(TIMEOUT).unwrap();
+            PROTOCOL.greet(&socket).map(|()| socket).unwrap()
+        };
+        // Mostly small bytes, which make plausible codes and lengths.
+        let bytes: Vec<u8> = (0..200).map(|_| random.u8(..).saturating_sub(200) % 6).collect();
+        let _ = socket.write_all(&bytes);
+        let _ = socket.shutdown(std::net::Shutdown::Write);
+        let _ = socket.read_to_end(&mut Vec::new());
+    }
+    assert_eq!(brick.client().status().unwrap().leases.len(), 1);
+}

@@ -1,0 +1,48 @@
+//! What can go wrong, and what to do about it.
+
+use std::io;
+
+use crate::net::{Endpoint, WireError};
+
+/// An error of a brick, a lease or a pager.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "the messages say it")]
+pub enum Error {
+    #[error("cannot reach the brick at {url}: {cause}; check that `brickvm brick` listens there")]
+    Unreachable { url: Endpoint, cause: io::Error },
+    #[error("the brick at {url}: {cause}")]
+    Wire { url: Endpoint, cause: WireError },
+    #[error("the brick at {url} refused: {cause}")]
+    Refused { url: Endpoint, cause: crate::protocol::Refusal },
+    #[error("the brick at {0} has restarted, and the memory that it held is gone")]
+    Restarted(Endpoint),
+    #[error("{0} and {1} are the same brick; name each brick once")]
+    SameBrick(Endpoint, Endpoint),
+    #[error(
+        "the bricks are full: {needed_mib} MiB are needed in segments of 128 MiB, and {free}; \
+         add a brick, ask for less memory, or free orphans with `brickvm brick reclaim`"
+    )]
+    Full { needed_mib: usize, free: String },
+    #[error("{0}")]
+    Unavailable(String),
+    #[error("a cache of {0} bytes is too small to run in; give it at least 1 MiB")]
+    CacheTooSmall(usize),
+    #[error("{0} bytes are no size for memory; it takes whole 4 KiB pages, up to 4 TiB")]
+    BadSize(usize),
+    #[error("invalid description of memory: {0}")]
+    Invalid(&'static str),
+    #[error(
+        "cannot use userfaultfd: {0}; give this user read and write access to /dev/userfaultfd \
+         (Linux 6.1 or later), or set the sysctl vm.unprivileged_userfaultfd to 1"
+    )]
+    NoUserfaultfd(io::Error),
+    #[error("cannot {action}: {cause}")]
+    System { action: &'static str, cause: io::Error },
+}
+
+impl Error {
+    pub(crate) fn system<E: Into<io::Error>>(action: &'static str) -> impl Fn(E) -> Self {
+        move |cause| Self::System { action, cause: cause.into() }
+    }
+}

@@ -1,0 +1,58 @@
+//! Single requests to a brick, each on a connection of its own.
+
+use std::time::Duration;
+
+use crate::net::{self, Endpoint, Socket, WireError};
+use crate::protocol::{Answer, MAX_ANSWER, Opening, PROTOCOL, Refusal};
+use crate::{BrickStatus, Error, LeaseId, Result};
+
+/// What an operator can ask of a brick.
+#[derive(Clone, Debug)]
+pub struct BrickClient {
+    pub(super) url: Endpoint,
+    pub(super) timeout: Duration,
+}
+
+impl BrickClient {
+    /// A client that gives up on a silent brick after `timeout`.
+    pub fn new(url: Endpoint, timeout: Duration) -> Self {
+        Self { url, timeout }
+    }
+
+    /// What the brick has lent.
+    pub fn status(&self) -> Result<BrickStatus> {
+        match self.ask(&Opening::Status)? {
+            (Answer::Status(status), _) => Ok(status),
+            _ => Err(self.confused()),
+        }
+    }
+
+    /// Frees an orphan's segments. Should its owner come back, it finds its memory lost.
+    pub fn reclaim(&self, lease: LeaseId) -> Result<()> {
+        self.ask(&Opening::Reclaim { lease }).map(drop)
+    }
+
+    pub(crate) fn ask(&self, opening: &Opening) -> Result<(Answer, Socket)> {
+        let url = || self.url.clone();
+        let socket = self.url.connect(self.timeout);
+        let socket = socket.map_err(|cause| Error::Unreachable { url: url(), cause })?;
+        let exchange = || {
+            PROTOCOL.greet(&socket)?;
+            net::send(&socket, opening)?;
+            net::receive(&socket, MAX_ANSWER)
+        };
+        match exchange().map_err(|cause| self.wire(cause))? {
+            Answer::Refused(Refusal::OtherBrick) => Err(Error::Restarted(url())),
+            Answer::Refused(cause) => Err(Error::Refused { url: url(), cause }),
+            answer => Ok((answer, socket)),
+        }
+    }
+
+    pub(super) fn wire(&self, cause: impl Into<WireError>) -> Error {
+        Error::Wire { url: self.url.clone(), cause: cause.into() }
+    }
+
+    pub(super) fn confused(&self) -> Error {
+        self.wire(WireError::Malformed("an answer to another question".into()))
+    }
+}

@@ -1,0 +1,50 @@
+//! Memory that lives on remote *bricks*, of which this process keeps only a cache.
+//!
+//! A [`Lease`] reserves segments on some [`Brick`]s. A [`Pager`] then backs a [`Region`] with
+//! them: the program uses the region as ordinary memory, and always reads what it last wrote.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `brick` | The server that lends its host's RAM |
+//! | `lease` | The segment table, its owner's epoch, and the connections to its bricks |
+//! | `pager` | Faults, eviction, cleaning, and handing the memory to another process |
+//! | `link` | One connection: demand fetches, or bulk reads and writes |
+//! | `protocol` | What goes over a link |
+//! | [`net`] | URLs, sockets, greetings and frames, which migration uses too |
+//! | `sys` | userfaultfd and mappings: all the `unsafe` code |
+//! | `floor` | A bare fault loop, for benchmarks to compare with |
+
+mod brick;
+mod error;
+mod floor;
+mod identity;
+mod lease;
+mod link;
+pub mod net;
+mod page;
+mod page_set;
+mod pager;
+mod patience;
+mod protocol;
+mod sys;
+
+pub use brick::{Brick, BrickSettings};
+pub use error::Error;
+pub use floor::Floor;
+pub use identity::{Epoch, LeaseId};
+pub use lease::{BrickClient, Health, Lease, LeaseSettings, Ticket};
+pub use link::Shaping;
+pub use page::{PAGE_SIZE, Page, PageBuf, SEGMENT_SIZE, is_zero};
+pub use page_set::{PageSet, Runs};
+pub use pager::{
+    Changes, Departure, HotPages, Pager, PagerSettings, Policy, Statistics, WriteLog, serve_pages,
+};
+pub use protocol::{BrickStatus, Channel, LeaseStatus};
+pub use sys::{Region, UserfaultSupport};
+
+type Result<T> = std::result::Result<T, Error>;
+
+fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<std::thread::JoinHandle<()>> {
+    let builder = std::thread::Builder::new().name(name.to_owned());
+    builder.spawn(work).map_err(Error::system("start a thread"))
+}

@@ -1,0 +1,58 @@
+//! The client's end of one connection to a place that holds pages.
+
+mod bulk;
+mod port;
+mod shaping;
+mod shared;
+mod stream;
+
+use std::io;
+use std::os::fd::BorrowedFd;
+
+pub(crate) use bulk::BulkLink;
+pub(crate) use port::{Demand, Port};
+pub(crate) use shaping::Pacer;
+pub use shaping::Shaping;
+pub(crate) use shared::SharedLink;
+pub(crate) use stream::StreamLink;
+
+use crate::net::WireError;
+use crate::protocol::{Address, Header, code};
+use crate::{Epoch, PageBuf};
+
+/// After any of these, the link is not used again.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum LinkError {
+    #[error("another process owns the memory now")]
+    Stale,
+    #[error("it refused a request as invalid")]
+    Invalid,
+    #[error(transparent)]
+    Wire(#[from] WireError),
+}
+
+impl From<io::Error> for LinkError {
+    fn from(error: io::Error) -> Self {
+        Self::Wire(error.into())
+    }
+}
+
+fn accepted(reply: Header) -> Result<Header, LinkError> {
+    match reply.code {
+        code::OK => Ok(reply),
+        code::STALE => Err(LinkError::Stale),
+        _ => Err(LinkError::Invalid),
+    }
+}
+
+/// Fetches pages for the fault thread, so it never blocks and never allocates.
+pub(crate) trait DemandLink: Send {
+    /// Asks for a batch of pages.
+    fn request(&mut self, epoch: Epoch, addresses: &[Address]) -> Result<(), LinkError>;
+
+    /// The oldest page that was asked for, which is at `address`, if it has arrived.
+    fn receive(&mut self, epoch: Epoch, address: Address) -> Result<Option<&PageBuf>, LinkError>;
+
+    /// Becomes readable when `receive` may have more. `None` if `receive` always has.
+    fn signal(&self) -> Option<BorrowedFd<'_>>;
+}

@@ -1,0 +1,58 @@
+//! Demand fetches from the emulated brick, straight out of its memory.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::unix::fs::FileExt;
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering, fence};
+
+use vm_memory::{FileOffset, MmapRegion, VolatileMemory};
+use vmm_sys_util::sock_ctrl_msg::ScmSocket;
+
+use super::{DemandLink, LinkError};
+use crate::net::Socket;
+use crate::protocol::Address;
+use crate::{Epoch, PAGE_SIZE, PageBuf};
+
+pub(crate) struct SharedLink {
+    /// Read with `pread`: a mapping would cost page tables, and count as this process's memory.
+    file: Arc<File>,
+    owner: MmapRegion,
+    page: Box<PageBuf>,
+}
+
+impl SharedLink {
+    /// Takes the descriptor that the brick sends on `socket`.
+    pub(crate) fn new(socket: Socket) -> io::Result<Self> {
+        let (_, file) = UnixStream::from(OwnedFd::from(socket)).recv_with_fd(&mut [0])?;
+        let large_enough = |file: &File| file.metadata().is_ok_and(|about| about.len() > 0);
+        let file = Arc::new(file.filter(large_enough).ok_or(io::ErrorKind::InvalidData)?);
+        let start = Some(FileOffset::from_arc(file.clone(), 0));
+        let owner = MmapRegion::build(start, PAGE_SIZE, libc::PROT_READ, libc::MAP_SHARED);
+        Ok(Self { file, owner: owner.map_err(io::Error::other)?, page: Box::new([0; PAGE_SIZE]) })
+    }
+}
+
+impl DemandLink for SharedLink {
+    fn request(&mut self, _: Epoch, _: &[Address]) -> Result<(), LinkError> {
+        Ok(())
+    }
+
+    fn receive(&mut self, epoch: Epoch, address: Address) -> Result<Option<&PageBuf>, LinkError> {
+        self.file.read_exact_at(&mut *self.page, address.offset_in_file())?;
+        // The brick names a new owner before anything of ours is overwritten or freed. So if we
+        // are the owner after the copy, the copy is right.
+        fence(Ordering::Acquire);
+        let owner = self.owner.get_atomic_ref::<AtomicU64>(0).expect("a page is aligned");
+        if owner.load(Ordering::Relaxed) != epoch.nonce {
+            return Err(LinkError::Stale);
+        }
+        Ok(Some(&self.page))
+    }
+
+    fn signal(&self) -> Option<BorrowedFd<'_>> {
+        None
+    }
+}

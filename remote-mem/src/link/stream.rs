@@ -1,0 +1,59 @@
+//! Demand fetches over a socket.
+
+use std::io::{self, Read};
+use std::os::fd::{AsFd, BorrowedFd};
+
+use zerocopy::{FromBytes, IntoBytes};
+
+use super::{DemandLink, LinkError, accepted};
+use crate::net::{Socket, WireError};
+use crate::protocol::{Address, Header, code, send_parts};
+use crate::{Epoch, PAGE_SIZE, PageBuf};
+
+const REPLY: usize = size_of::<Header>() + PAGE_SIZE;
+
+pub(crate) struct StreamLink {
+    socket: Socket,
+    /// A whole number of replies, so that none ever wraps around.
+    buffer: Box<[u8]>,
+    start: usize,
+    end: usize,
+}
+
+impl StreamLink {
+    pub(crate) fn new(socket: Socket) -> io::Result<Self> {
+        socket.set_nonblocking(true)?;
+        Ok(Self { socket, buffer: vec![0; 16 * REPLY].into(), start: 0, end: 0 })
+    }
+}
+
+impl DemandLink for StreamLink {
+    fn request(&mut self, epoch: Epoch, addresses: &[Address]) -> Result<(), LinkError> {
+        let header = Header::new(code::FETCH, addresses.len(), 0, epoch);
+        send_parts(&self.socket, [header.as_bytes(), addresses.as_bytes()])?;
+        Ok(())
+    }
+
+    fn receive(&mut self, _: Epoch, _: Address) -> Result<Option<&PageBuf>, LinkError> {
+        if self.start == self.end {
+            (self.start, self.end) = (0, 0);
+        }
+        if self.end - self.start < REPLY {
+            match self.socket.read(&mut self.buffer[self.end..]) {
+                Ok(0) => return Err(WireError::Closed.into()),
+                Ok(size) => self.end += size,
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Ok(None),
+                Err(error) => return Err(error.into()),
+            }
+        }
+        let Ok((reply, rest)) = Header::read_from_prefix(&self.buffer[self.start..self.end]) else {
+            return Ok(None);
+        };
+        accepted(reply)?;
+        Ok(rest.first_chunk().inspect(|_| self.start += REPLY))
+    }
+
+    fn signal(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.socket.as_fd())
+    }
+}

@@ -1,0 +1,176 @@
+//! Sets of pages: as a bitmap, and as runs.
+
+use std::ops::Range;
+
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
+use zerocopy::IntoBytes;
+
+use crate::Page;
+
+/// One bit for each page of a region.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct PageSet(Vec<u64>);
+
+impl PageSet {
+    /// An empty set for a region of so many pages.
+    pub fn new(pages: usize) -> Self {
+        Self(vec![0; pages.div_ceil(64)])
+    }
+
+    /// Whether `page` is in the set.
+    pub fn contains(&self, page: Page) -> bool {
+        self.0.get(page.index() / 64).is_some_and(|word| word >> (page.0 % 64) & 1 != 0)
+    }
+
+    /// Adds `page` or takes it out.
+    pub fn set(&mut self, page: Page, member: bool) {
+        let (word, bit) = (&mut self.0[page.index() / 64], 1 << (page.0 % 64));
+        *word = if member { *word | bit } else { *word & !bit };
+    }
+
+    /// Adds all of `pages` or takes them out.
+    pub fn set_range(&mut self, mut pages: Range<usize>, member: bool) {
+        while !pages.is_empty() {
+            let count = pages.len().min(64 - pages.start % 64);
+            let bits = u64::MAX >> (64 - count) << (pages.start % 64);
+            let word = &mut self.0[pages.start / 64];
+            *word = if member { *word | bits } else { *word & !bits };
+            pages.start += count;
+        }
+    }
+
+    /// How many pages it holds.
+    pub fn count(&self) -> usize {
+        self.0.iter().map(|word| word.count_ones() as usize).sum()
+    }
+
+    /// Its pages, in ascending order.
+    pub fn iter(&self) -> impl Iterator<Item = Page> {
+        let words = self.0.iter().enumerate().filter(|(_, word)| **word != 0);
+        words.flat_map(|(index, &word)| {
+            let without_lowest = |rest: &u64| Some(rest & (rest - 1)).filter(|rest| *rest != 0);
+            std::iter::successors(Some(word), without_lowest)
+                .map(move |rest| Page::new(index * 64 + rest.trailing_zeros() as usize))
+        })
+    }
+
+    /// The bitmap: page 0 is the lowest bit of the first word, as in KVM's dirty log.
+    pub fn words(&self) -> &[u64] {
+        &self.0
+    }
+
+    /// The bitmap, to be changed in bulk.
+    pub fn words_mut(&mut self) -> &mut [u64] {
+        &mut self.0
+    }
+}
+
+impl Serialize for PageSet {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_bytes(self.0.as_bytes())
+    }
+}
+
+impl<'de> Deserialize<'de> for PageSet {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        match serde_bytes::ByteBuf::deserialize(deserializer)?.as_chunks() {
+            (words, []) => Ok(Self(words.iter().copied().map(u64::from_le_bytes).collect())),
+            _ => Err(de::Error::custom("a bitmap that ends within a word")),
+        }
+    }
+}
+
+/// Ascending pages, as runs of consecutive ones. Its size follows the pages, not the region.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Runs(Vec<[u32; 2]>);
+
+impl Runs {
+    /// The first `pages` pages.
+    pub fn all(pages: usize) -> Self {
+        Self(vec![[0, Page::new(pages).0]])
+    }
+
+    /// The ranges of page numbers.
+    pub fn ranges(&self) -> impl Iterator<Item = Range<usize>> {
+        self.0.iter().map(|&[start, end]| start as usize..end as usize)
+    }
+
+    /// Each page.
+    pub fn pages(&self) -> impl Iterator<Item = Page> {
+        self.ranges().flatten().map(Page::new)
+    }
+
+    /// How many pages it holds.
+    pub fn count(&self) -> usize {
+        self.ranges().map(|range| range.len()).sum()
+    }
+
+    /// Whether it lies within a region of so many pages.
+    pub fn fits(&self, pages: usize) -> bool {
+        self.0.last().is_none_or(|&[_, end]| end as usize <= pages)
+    }
+}
+
+impl FromIterator<Page> for Runs {
+    /// # Panics
+    /// Unless the pages ascend.
+    fn from_iter<I: IntoIterator<Item = Page>>(pages: I) -> Self {
+        let mut runs = Vec::<[u32; 2]>::new();
+        for Page(page) in pages {
+            match runs.last_mut() {
+                Some([_, end]) if *end == page => *end += 1,
+                Some([_, end]) if *end > page => panic!("pages must ascend"),
+                _ => runs.push([page, page + 1]),
+            }
+        }
+        Self(runs)
+    }
+}
+
+impl Serialize for Runs {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_bytes(self.0.as_bytes())
+    }
+}
+
+impl<'de> Deserialize<'de> for Runs {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let bytes = serde_bytes::ByteBuf::deserialize(deserializer)?;
+        let bounds: Vec<_> = bytes.as_chunks().0.iter().copied().map(u32::from_le_bytes).collect();
+        if bytes.len() % 8 != 0 || !bounds.is_sorted() {
+            return Err(de::Error::custom("runs of pages that do not ascend"));
+        }
+        Ok(Self(bounds.as_chunks().0.to_vec()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use super::*;
+    use crate::net::{decode, encode};
+
+    #[test]
+    fn bitmaps_and_runs_agree_with_a_plain_set() {
+        let mut random = fastrand::Rng::with_seed(1);
+        let (mut set, mut model) = (PageSet::new(300), BTreeSet::new());
+        for _ in 0..500 {
+            let (start, member) = (random.usize(..300), random.bool());
+            let range = start..random.usize(start..=300);
+            set.set_range(range.clone(), member);
+            for page in range.map(Page::new) {
+                _ = if member { model.insert(page) } else { model.remove(&page) };
+            }
+            assert!(set.iter().eq(model.iter().copied()));
+            assert_eq!(decode::<PageSet>(&encode(&set)).unwrap(), set);
+            let runs: Runs = decode(&encode(&set.iter().collect::<Runs>())).unwrap();
+            assert!(runs.pages().eq(set.iter()) && runs.count() == set.count() && runs.fits(300));
+        }
+    }
+
+    #[test]
+    fn runs_that_overlap_are_refused() {
+        assert!(decode::<Runs>(&encode(&Runs(vec![[0, 9], [5, 12]]))).is_err());
+    }
+}

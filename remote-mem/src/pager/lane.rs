@@ -1,0 +1,119 @@
+//! The fault thread's fetches from one port, which come back in order.
+
+use std::collections::VecDeque;
+use std::os::fd::BorrowedFd;
+use std::time::Instant;
+
+use super::cache::{Cache, State};
+use crate::link::{Demand, LinkError};
+use crate::net::WireError;
+use crate::protocol::{Address, MAX_BATCH};
+use crate::{PAGE_SIZE, Page};
+
+/// Keeps the requests within any socket's buffer.
+const MAX_IN_FLIGHT: usize = 128;
+
+struct Fetch {
+    page: Page,
+    address: Address,
+    /// Whether a thread waits for it, as opposed to a guess.
+    wanted: bool,
+    /// When an emulated link lets it arrive.
+    due: Instant,
+}
+
+pub(super) struct Lane {
+    port: usize,
+    demand: Option<Demand>,
+    in_flight: VecDeque<Fetch>,
+    /// The addresses of the last of `in_flight`, until they are sent.
+    unsent: Vec<Address>,
+}
+
+impl Lane {
+    pub(super) fn new(port: usize) -> Self {
+        let (in_flight, unsent) =
+            (VecDeque::with_capacity(MAX_IN_FLIGHT), Vec::with_capacity(MAX_BATCH));
+        Self { port, demand: None, in_flight, unsent }
+    }
+
+    /// Changes to the port's new link, if it has one.
+    pub(super) fn refresh(&mut self, cache: &Cache) {
+        if let Some(demand) = cache.port(self.port).take_demand() {
+            self.abandon(cache);
+            self.demand = Some(demand);
+        }
+    }
+
+    /// Starts to fill `page`, if the link and the cache have room. [`Self::send`] must follow.
+    pub(super) fn enqueue(
+        &mut self,
+        state: &mut State,
+        (page, address): (Page, Address),
+        wanted: bool,
+        now: Instant,
+    ) -> bool {
+        let Some(demand) = &mut self.demand else { return false };
+        let accepted = self.in_flight.len() < MAX_IN_FLIGHT && state.table.begin_fill(page);
+        if accepted {
+            let due = demand.pacer.schedule(now, PAGE_SIZE);
+            self.in_flight.push_back(Fetch { page, address, wanted, due });
+            self.unsent.push(address);
+        }
+        accepted
+    }
+
+    pub(super) fn send(&mut self, cache: &Cache) {
+        let Some(demand) = self.demand.as_mut().filter(|_| !self.unsent.is_empty()) else { return };
+        let result = demand.link.request(cache.lease.epoch(), &self.unsent);
+        self.unsent.clear();
+        if let Err(error) = result {
+            self.fail(cache, &error);
+        }
+    }
+
+    /// Lands the next page, and returns whether anything has changed.
+    pub(super) fn collect(&mut self, cache: &Cache) -> bool {
+        let (Some(demand), Some(fetch)) = (&mut self.demand, self.in_flight.front()) else {
+            return false;
+        };
+        let Some(waited) = Instant::now().checked_duration_since(fetch.due) else { return false };
+        match demand.link.receive(cache.lease.epoch(), fetch.address) {
+            Ok(Some(contents)) => {
+                let contents = std::slice::from_ref(contents);
+                cache.land(&mut cache.state.lock(), fetch.page, contents, fetch.wanted);
+                cache.counters.fetched.add(1);
+                self.in_flight.pop_front();
+            }
+            Ok(None) if waited < cache.lease.settings.timeout => return false,
+            Ok(None) => self.fail(cache, &WireError::Silent.into()),
+            Err(error) => self.fail(cache, &error),
+        }
+        true
+    }
+
+    fn fail(&mut self, cache: &Cache, error: &LinkError) {
+        cache.port(self.port).fail(error);
+        self.abandon(cache);
+    }
+
+    /// Drops the link. Its pages are absent again, and their faults go on waiting.
+    fn abandon(&mut self, cache: &Cache) {
+        self.demand = None;
+        let mut state = cache.state.lock();
+        self.in_flight.drain(..).for_each(|fetch| state.table.abort_fill(fetch.page));
+    }
+
+    /// When [`Self::collect`] has work at the latest, and what signals that it has some earlier.
+    pub(super) fn awaited(
+        &self,
+        cache: &Cache,
+        now: Instant,
+    ) -> Option<(Instant, Option<BorrowedFd<'_>>)> {
+        let due = self.in_flight.front()?.due;
+        Some(match self.demand.as_ref()?.link.signal().filter(|_| due <= now) {
+            Some(signal) => (due + cache.lease.settings.timeout, Some(signal)),
+            None => (due, None),
+        })
+    }
+}

@@ -1,0 +1,312 @@
+use std::collections::BTreeSet;
+use std::sync::atomic::AtomicBool;
+use std::thread;
+
+use super::table::Phase;
+use super::*;
+use crate::brick::tests::eventually;
+use crate::{Brick, LeaseSettings, PAGE_SIZE, SEGMENT_SIZE};
+
+const CACHE: usize = 1 << 20;
+/// More than the cache holds.
+const FLOOD: usize = 600;
+
+fn contents(value: u32) -> PageBuf {
+    std::array::from_fn(|index| value.to_le_bytes()[index % 4])
+}
+
+fn write(region: &Region, page: usize, value: u32) {
+    region.write(Page::new(page), &contents(value));
+}
+
+fn read(region: &Region, page: usize) -> u32 {
+    let mut buffer = [0; PAGE_SIZE];
+    region.read(Page::new(page), &mut buffer);
+    let value = u32::from_le_bytes(*buffer.first_chunk().unwrap());
+    assert!(buffer == contents(value), "page {page} is torn");
+    value
+}
+
+fn lease(bricks: &[Brick], size: usize) -> Lease {
+    let urls: Vec<_> = bricks.iter().map(Brick::url).collect();
+    Lease::reserve(&urls, size, LeaseSettings::default()).unwrap()
+}
+
+fn running(bricks: &[Brick], size: usize, uffd: Uffd) -> (Arc<Region>, Pager) {
+    let region = Arc::new(Region::new(size).unwrap());
+    let settings = PagerSettings::new(CACHE);
+    let pager = Pager::over_bricks(region.clone(), lease(bricks, size), settings, uffd).unwrap();
+    pager.start_evicting();
+    (region, pager)
+}
+
+/// A pager whose threads' steps the test takes by itself.
+struct Stepped {
+    brick: Brick,
+    region: Arc<Region>,
+    pager: Pager,
+}
+
+impl Stepped {
+    fn new() -> Self {
+        let (brick, region) = ([Brick::on_loopback(1)], Arc::new(Region::new(4 << 20).unwrap()));
+        region.adopt(Uffd::open().unwrap()).unwrap();
+        region.watch().unwrap();
+        let (lease, settings) = (lease(&brick, 4 << 20), PagerSettings::new(CACHE));
+        let pager = Pager::without_threads(region.clone(), lease, settings).unwrap();
+        pager.start_evicting();
+        let [brick] = brick;
+        Self { brick, region, pager }
+    }
+
+    fn phase(&self, page: usize) -> Option<Phase> {
+        self.pager.cache.state.lock().table.phase(Page::new(page))
+    }
+
+    /// Serves the faults of `access`, after `first` has had its turn with the handler.
+    fn during<T: Send>(
+        &self,
+        handler: &mut FaultHandler,
+        access: impl FnOnce(&Region) -> T + Send,
+        first: impl FnOnce(&mut FaultHandler),
+    ) -> T {
+        thread::scope(|scope| {
+            let access = scope.spawn(|| access(&self.region));
+            first(handler);
+            eventually("the access ends", || !handler.step() && access.is_finished());
+            access.join().unwrap()
+        })
+    }
+
+    fn evict_all(&self) -> Result<()> {
+        let capacity = |capacity| {
+            self.pager.cache.state.lock().table.configure(Policy::Fifo, capacity);
+        };
+        capacity(0);
+        let mut evict = || self.pager.writer.lock().evict();
+        let result = std::iter::repeat_with(&mut evict).find(|any| !matches!(any, Ok(true)));
+        capacity(100);
+        result.unwrap().map(drop)
+    }
+}
+
+/// Random accesses, discards and broken links, checked against what was last written.
+fn follows_the_model(seed: u64, bricks: &[Brick], uffd: Uffd) {
+    let (region, pager) = running(bricks, 2 * SEGMENT_SIZE, uffd);
+    // Each thread has pages of its own: at the start, across the two segments, and at the end.
+    let starts = [0, SEGMENT_PAGES - FLOOD / 2, 2 * SEGMENT_PAGES - FLOOD];
+    let user = |start: usize| {
+        let mut random = fastrand::Rng::with_seed(seed + start as u64);
+        let mut model = [0; FLOOD];
+        for _ in 0..2500 {
+            let index = random.usize(..FLOOD);
+            let run = index..FLOOD.min(index + random.usize(1..40));
+            match random.u32(..500) {
+                0 => bricks[random.usize(..bricks.len())].hang_up(),
+                1..10 => {
+                    let pages = start + run.start..start + run.end;
+                    eventually("it is discarded", || pager.discard(pages.clone()).is_ok());
+                    model[run].fill(0);
+                }
+                10..30 => {
+                    run.for_each(|index| assert_eq!(read(&region, start + index), model[index]))
+                }
+                30..40 => {
+                    let mut copy = [[0; PAGE_SIZE]];
+                    eventually("it is read", || {
+                        pager.read(Page::new(start + index), &mut copy).is_ok()
+                    });
+                    assert!(copy[0] == contents(model[index]));
+                }
+                // Few values, so that pages often return to an earlier one, or to zeros.
+                40..300 => {
+                    model[index] = random.u32(..3);
+                    write(&region, start + index, model[index]);
+                }
+                _ => assert_eq!(read(&region, start + index), model[index], "seed {seed}"),
+            }
+            assert!(pager.statistics().resident * PAGE_SIZE <= CACHE);
+        }
+        (0..FLOOD).for_each(|index| assert_eq!(read(&region, start + index), model[index]));
+    };
+    thread::scope(|scope| {
+        for start in starts {
+            scope.spawn(move || user(start));
+        }
+    });
+    assert!(pager.statistics().evicted > 1000);
+}
+
+#[test]
+fn memory_follows_the_model_over_both_transports_and_both_ways_to_evict() {
+    let folder = tempfile::tempdir().unwrap();
+    for seed in 0..6 {
+        let local = Brick::at(&format!("unix:{}/brick", folder.path().display()), 1);
+        let uffd = Uffd::open().unwrap();
+        let uffd = if seed % 2 == 0 { uffd } else { uffd.without_move() };
+        follows_the_model(seed, &[local, Brick::on_loopback(1)], uffd);
+    }
+}
+
+#[test]
+fn no_write_is_lost_to_an_eviction_that_races_it() {
+    for uffd in [Uffd::open().unwrap(), Uffd::open().unwrap().without_move()] {
+        let bricks = [Brick::on_loopback(1)];
+        let (region, pager) = running(&bricks, 8 << 20, uffd);
+        pager.configure(PagerSettings { policy: Policy::Fifo, ..pager.settings() }).unwrap();
+        let done = AtomicBool::new(false);
+        thread::scope(|scope| {
+            scope.spawn(|| {
+                (0..20 * FLOOD).for_each(|turn| write(&region, 1 + turn % FLOOD, 1));
+                done.store(true, Ordering::Relaxed);
+            });
+            for count in (0..).take_while(|_| !done.load(Ordering::Relaxed)) {
+                assert_eq!(read(&region, 0), count);
+                write(&region, 0, count + 1);
+            }
+        });
+    }
+}
+
+#[test]
+fn zero_and_unchanged_pages_are_not_sent() {
+    let bricks = [Brick::on_loopback(1)];
+    let (region, pager) = running(&bricks, 8 << 20, Uffd::open().unwrap());
+    (0..FLOOD).for_each(|page| write(&region, page, 0));
+    assert_eq!(pager.statistics().written, 0);
+    for _ in 0..4 {
+        (0..FLOOD).for_each(|page| write(&region, page, 7));
+    }
+    let statistics = pager.statistics();
+    assert!(statistics.evicted > 3 * FLOOD && statistics.written <= FLOOD, "{statistics:?}");
+}
+
+#[test]
+fn the_neighbours_of_a_filled_page_still_fault() {
+    let bricks = [Brick::on_loopback(1)];
+    let region = Arc::new(Region::new(8 << 20).unwrap());
+    // What `always` means, for this region alone.
+    region.prefer_huge_pages();
+    let settings = PagerSettings { prefetch: false, ..PagerSettings::new(8 << 20) };
+    let pager = Pager::start(region.clone(), lease(&bricks, 8 << 20), settings).unwrap();
+    pager.preload(Page(0), &vec![contents(5); 2048]).unwrap();
+    (512..1536).for_each(|page| assert_eq!(read(&region, page), 5));
+    eventually("each was a fault", || pager.statistics().faults == 1024);
+}
+
+#[test]
+fn prefetch_steps_over_resident_pages_and_stops_at_the_edges() {
+    let bricks = [Brick::on_loopback(1)];
+    let (region, pager) = running(&bricks, 200 * PAGE_SIZE, Uffd::open().unwrap());
+    pager.preload(Page(0), &vec![contents(5); 200]).unwrap();
+    for page in [20, 130, 198] {
+        write(&region, page, 6);
+    }
+    let expected = |page| if [20, 130, 198].contains(&page) { 6 } else { 5 };
+    for page in (100..200).chain((0..100).rev()) {
+        assert_eq!(read(&region, page), expected(page));
+    }
+    assert!(pager.statistics().fetched <= 200);
+}
+
+#[test]
+fn a_discard_wins_over_a_fetch_at_every_step_of_it() {
+    for steps_before_the_discard in 0..3 {
+        let stepped = Stepped::new();
+        let mut handler = FaultHandler::new(&stepped.pager.cache);
+        stepped.pager.preload(Page(0), &vec![contents(5); 64]).unwrap();
+        // These open a stream, so that page 2 is demanded and page 3 is guessed.
+        stepped.during(&mut handler, |region| [read(region, 0), read(region, 1)], |_| ());
+        let discard = |handler: &mut FaultHandler| {
+            let goals = [(2, Phase::Filling), (2, Phase::Resident)];
+            for (page, phase) in goals.into_iter().take(steps_before_the_discard) {
+                eventually("the fetch advances", || {
+                    handler.step();
+                    [Some(phase), Some(Phase::Resident)].contains(&stepped.phase(page))
+                });
+            }
+            stepped.pager.discard(2..4).unwrap();
+        };
+        stepped.during(&mut handler, |region| read(region, 2), discard);
+        let after = |region: &Region| [2, 3, 4].map(|page| read(region, page));
+        assert_eq!(stepped.during(&mut handler, after, |_| ()), [0, 0, 5]);
+    }
+}
+
+#[test]
+fn a_page_whose_write_back_failed_is_kept_and_sent_again() {
+    let stepped = Stepped::new();
+    let mut handler = FaultHandler::new(&stepped.pager.cache);
+    // The keeper mends the link within moments, so it may take a few tries to catch it broken.
+    for value in 2.. {
+        stepped.during(&mut handler, |region| write(region, 9, value), |_| ());
+        stepped.brick.hang_up();
+        let failed = stepped.evict_all().is_err();
+        assert_eq!(stepped.phase(9), failed.then_some(Phase::Evicting));
+        eventually("it is evicted", || stepped.evict_all().is_ok());
+        assert_eq!(stepped.during(&mut handler, |region| read(region, 9), |_| ()), value);
+        if failed {
+            break;
+        }
+    }
+}
+
+/// Reports the pages that a test says were written.
+struct Marks(Arc<Mutex<BTreeSet<usize>>>);
+
+impl WriteLog for Marks {
+    fn collect(&self, written: &mut PageSet) -> io::Result<()> {
+        self.0.lock().iter().for_each(|page| written.set(Page::new(*page), true));
+        Ok(())
+    }
+
+    fn rearm(&self, pages: &PageSet) -> io::Result<()> {
+        self.0.lock().retain(|page| !pages.contains(Page::new(*page)));
+        Ok(())
+    }
+}
+
+#[test]
+fn cleaning_keeps_the_dirty_pages_within_their_bound() {
+    let bricks = [Brick::on_loopback(1)];
+    let (region, pager) = running(&bricks, 8 << 20, Uffd::open().unwrap());
+    let marks = Arc::new(Mutex::new(BTreeSet::new()));
+    pager.set_write_log(Box::new(Marks(marks.clone())));
+    let settings = PagerSettings { max_dirty: 40 * PAGE_SIZE, ..PagerSettings::new(8 << 20) };
+    pager.configure(settings).unwrap();
+    for page in 0..FLOOD {
+        write(&region, page, 3);
+        marks.lock().insert(page);
+    }
+    eventually("they are clean", || pager.statistics().written >= FLOOD - 40);
+    assert_eq!(pager.statistics().evicted, 0);
+}
+
+#[test]
+fn a_destination_drops_what_it_warmed_if_the_source_changes_it() {
+    let bricks = [Brick::on_loopback(1)];
+    let (old, source) = running(&bricks, 8 << 20, Uffd::open().unwrap());
+    (0..4).for_each(|page| write(&old, page, 1));
+    let (departure, stored) = source.depart();
+    let flush = || departure.write_back(&departure.dirty(true).unwrap()).unwrap();
+    flush();
+
+    let new = Arc::new(Region::new(8 << 20).unwrap());
+    let lease = Lease::join(source.lease().ticket(), LeaseSettings::default()).unwrap();
+    let destination = Pager::join(new.clone(), lease, PagerSettings::new(CACHE)).unwrap();
+    destination.set_stored(stored).unwrap();
+    destination.apply(&departure.changes()).unwrap();
+    assert!(destination.warm(&crate::Runs::all(4)).unwrap() > 4 * PAGE_SIZE);
+
+    write(&old, 1, 2);
+    write(&old, 2, 0);
+    source.discard(3..4).unwrap();
+    departure.freeze().unwrap();
+    flush();
+    destination.apply(&departure.changes()).unwrap();
+    assert!(destination.lease().claim(destination.lease().epoch().successor()).unwrap());
+    assert_eq!([0, 1, 2, 3].map(|page| read(&new, page)), [1, 2, 0, 0]);
+
+    write(&old, 0, 9);
+    assert!(departure.write_back(&[Page(0)]).is_err(), "the old owner's write landed");
+}

@@ -1,0 +1,255 @@
+//! The brick protocol.
+//!
+//! After the greeting the client sends one [`Opening`] frame and gets one [`Answer`]. Only an
+//! `Attach` goes on, in binary, little-endian requests: a [`Header`], `count` addresses, and for a
+//! write the pages that are not zeros. Each is answered in order, with a header and any pages.
+
+use std::io::{self, IoSlice, Read, Write};
+
+use serde::{Deserialize, Serialize};
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
+
+use crate::identity::{BrickId, Key, SegmentId};
+use crate::net::{Protocol, WireError};
+use crate::page::SEGMENT_PAGES;
+use crate::{Epoch, LeaseId, PAGE_SIZE, PageBuf, Shaping};
+
+pub(crate) const PROTOCOL: Protocol = Protocol { name: "brick", magic: *b"brickMEM", version: 1 };
+pub(crate) const MAX_OPENING: usize = 4 << 10;
+pub(crate) const MAX_ANSWER: usize = 16 << 20;
+/// Pages in one request: as many as `Header::zeros` has bits.
+pub(crate) const MAX_BATCH: usize = 64;
+
+/// What a connection is for. Demand fetches have their own, so that nothing queues before them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Channel {
+    /// Pages that a thread is waiting for.
+    Demand,
+    /// Everything else.
+    Bulk,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Opening {
+    Status,
+    Lend {
+        lease: LeaseId,
+        key: Key,
+        epoch: Epoch,
+        name: String,
+        segments: usize,
+    },
+    /// Ends the earlier connections of `client` on this channel, and with them their writes.
+    Attach {
+        brick: BrickId,
+        lease: LeaseId,
+        key: Key,
+        client: u64,
+        channel: Channel,
+    },
+    Release {
+        lease: LeaseId,
+        key: Key,
+        epoch: Epoch,
+    },
+    Reclaim {
+        lease: LeaseId,
+    },
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Answer {
+    Status(BrickStatus),
+    Lent(Vec<SegmentId>),
+    /// With `shared`, one byte follows that carries a read-only descriptor of the lease's memory.
+    Attached {
+        shaping: Shaping,
+        shared: bool,
+    },
+    Done,
+    Refused(Refusal),
+}
+
+/// Why a brick says no.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+pub enum Refusal {
+    #[error("it is full; add a brick, or free orphans with `brickvm brick reclaim`")]
+    Full,
+    #[error("it is not the brick that lent the memory")]
+    OtherBrick,
+    #[error("it holds no such lease; the memory has been released or reclaimed")]
+    UnknownLease,
+    #[error("the key is wrong")]
+    WrongKey,
+    #[error("another process owns the memory now")]
+    Stale,
+    #[error("the lease's owner is connected; stop its VMM first")]
+    InUse,
+    #[error("the request is invalid")]
+    Invalid,
+    #[error("{0}")]
+    Other(String),
+}
+
+/// What a brick has lent.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct BrickStatus {
+    pub(crate) id: BrickId,
+    /// Segments that it can lend in all.
+    pub capacity_segments: usize,
+    /// Segments that it can still lend.
+    pub free_segments: usize,
+    /// Who has the others.
+    pub leases: Vec<LeaseStatus>,
+}
+
+/// One lease, as one brick sees it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct LeaseStatus {
+    /// Its name in `reclaim`.
+    pub id: LeaseId,
+    /// What its first owner called it.
+    pub name: String,
+    /// Segments reserved.
+    pub segments: usize,
+    /// RAM that its pages take on the brick.
+    pub resident_bytes: u64,
+    /// How many owners it has had.
+    pub epoch: u64,
+    /// For how long no owner has been connected, if none is.
+    pub orphaned_ms: Option<u64>,
+}
+
+/// A page on a brick: its segment's id times the pages in a segment, plus its place in it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
+#[repr(transparent)]
+pub(crate) struct Address(pub(crate) usize);
+
+impl Address {
+    pub(crate) fn new(segment: SegmentId, page: usize) -> Self {
+        Self(segment.0 as usize * SEGMENT_PAGES + page)
+    }
+
+    pub(crate) fn segment(self) -> Option<SegmentId> {
+        u32::try_from(self.0 / SEGMENT_PAGES).ok().map(SegmentId)
+    }
+
+    pub(crate) fn offset_in_segment(self) -> usize {
+        self.0 % SEGMENT_PAGES * PAGE_SIZE
+    }
+
+    /// Where the page is in the lease's shared file. Segment ids start at 1, and the file's first
+    /// word is the owner's nonce.
+    pub(crate) fn offset_in_file(self) -> u64 {
+        (self.0 * PAGE_SIZE) as u64
+    }
+}
+
+/// The values of [`Header::code`].
+pub(crate) mod code {
+    /// Each page comes back behind a header of its own, so that the first can be used at once.
+    pub(crate) const FETCH: u32 = 1;
+    /// One header comes back, and the pages that it does not mark as zeros.
+    pub(crate) const READ: u32 = 2;
+    /// Pages that are marked as zeros are discarded.
+    pub(crate) const WRITE: u32 = 3;
+    /// Bids for the lease with the header's epoch; the reply has the winner's. Also the heartbeat.
+    pub(crate) const CLAIM: u32 = 4;
+
+    pub(crate) const OK: u32 = 0x100;
+    pub(crate) const STALE: u32 = 0x101;
+    pub(crate) const INVALID: u32 = 0x102;
+}
+
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub(crate) struct Header {
+    pub(crate) code: u32,
+    count: u32,
+    /// One bit for each page that is all zeros, and so is not sent.
+    pub(crate) zeros: u64,
+    pub(crate) epoch: Epoch,
+}
+
+impl Header {
+    pub(crate) fn new(code: u32, count: usize, zeros: u64, epoch: Epoch) -> Self {
+        Self { code, count: u32::try_from(count).expect("a batch is small"), zeros, epoch }
+    }
+
+    pub(crate) fn read(stream: &mut impl Read) -> io::Result<Self> {
+        let mut header = Self::new_zeroed();
+        stream.read_exact(header.as_mut_bytes()).map(|()| header)
+    }
+
+    pub(crate) fn is_zero(&self, index: usize) -> bool {
+        self.zeros >> index & 1 != 0
+    }
+
+    /// Reads the addresses that follow a request.
+    pub(crate) fn read_addresses<'a>(
+        &self,
+        stream: &mut impl Read,
+        buffer: &'a mut [Address; MAX_BATCH],
+    ) -> Result<&'a [Address], WireError> {
+        let too_many = || WireError::Malformed(format!("a batch of {} pages", self.count));
+        let addresses = buffer.get_mut(..self.count as usize).ok_or_else(too_many)?;
+        stream.read_exact(addresses.as_mut_bytes())?;
+        Ok(addresses)
+    }
+
+    /// Reads those of `pages` that were sent, leaving the ones marked as zeros as they are.
+    pub(crate) fn read_pages(
+        &self,
+        stream: &mut impl Read,
+        pages: &mut [PageBuf],
+    ) -> io::Result<()> {
+        let mut start = 0;
+        while start < pages.len() {
+            let sent = ((self.zeros >> start).trailing_zeros() as usize).min(pages.len() - start);
+            stream.read_exact(pages[start..start + sent].as_flattened_mut())?;
+            start += sent + 1;
+        }
+        Ok(())
+    }
+}
+
+/// Sends all of `parts` with as few system calls as may be, and returns their size.
+pub(crate) fn send_parts<'a>(
+    mut stream: impl Write,
+    parts: impl IntoIterator<Item = &'a [u8]>,
+) -> io::Result<usize> {
+    let mut slices = [IoSlice::new(&[]); 2 * MAX_BATCH + 2];
+    let (mut count, mut size) = (0, 0);
+    for part in parts.into_iter().filter(|part| !part.is_empty()) {
+        slices[count] = IoSlice::new(part);
+        (count, size) = (count + 1, size + part.len());
+    }
+    let mut rest = &mut slices[..count];
+    while !rest.is_empty() {
+        match stream.write_vectored(rest) {
+            Ok(written) => IoSlice::advance_slices(&mut rest, written),
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+            Err(error) => return Err(error),
+        }
+    }
+    Ok(size)
+}
+
+/// Answers a `FETCH` or a `READ` with `pages`, and returns the bytes sent.
+pub(crate) fn send_pages(
+    stream: impl Write,
+    request: &Header,
+    pages: &[PageBuf],
+) -> io::Result<usize> {
+    if request.code == code::FETCH {
+        let header = Header::new(code::OK, 1, 0, request.epoch);
+        return send_parts(stream, pages.iter().flat_map(|page| [header.as_bytes(), page]));
+    }
+    let zeros =
+        pages.iter().rev().fold(0, |bits, page| bits << 1 | u64::from(crate::is_zero(page)));
+    let header = Header::new(code::OK, pages.len(), zeros, request.epoch);
+    let sent = pages.iter().enumerate().filter(|(index, _)| !header.is_zero(*index));
+    send_parts(stream, [header.as_bytes()].into_iter().chain(sent.map(|(_, page)| &page[..])))
+}

@@ -1,0 +1,142 @@
+//! Private, anonymous memory, which a userfaultfd may watch.
+
+use std::io;
+use std::ops::Range;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::OnceLock;
+
+use nix::errno::Errno;
+use vm_memory::{MmapRegion, VolatileMemory, VolatileSlice};
+
+use super::Uffd;
+use crate::page::MAX_PAGES;
+use crate::{Error, PAGE_SIZE, Page, PageBuf, Result};
+
+/// Memory that starts as zeros. Others (a guest, the kernel) may change it at any time, so it is
+/// reached by copying or through raw pointers, never by reference.
+#[derive(Debug)]
+pub struct Region {
+    mapping: MmapRegion,
+    /// Dropped after `mapping`: without it, missing pages would read as zeros.
+    uffd: OnceLock<Uffd>,
+}
+
+impl Region {
+    /// Maps `size` bytes. They take no RAM until they are used.
+    pub fn new(size: usize) -> Result<Self> {
+        if size == 0 || !size.is_multiple_of(PAGE_SIZE) || size / PAGE_SIZE > MAX_PAGES {
+            return Err(Error::BadSize(size));
+        }
+        let mapping = MmapRegion::new(size).map_err(io::Error::other);
+        let region =
+            Self { mapping: mapping.map_err(Error::system("map memory"))?, uffd: OnceLock::new() };
+        // Pages shared with a child could not be moved.
+        region
+            .advise(0..region.pages(), libc::MADV_DONTFORK)
+            .map_err(Error::system("map memory"))?;
+        Ok(region)
+    }
+
+    /// Its size in pages.
+    pub fn pages(&self) -> usize {
+        self.mapping.size() / PAGE_SIZE
+    }
+
+    /// Its first byte. The pointer is valid as long as the region lives.
+    pub fn as_ptr(&self) -> *mut u8 {
+        self.mapping.as_ptr()
+    }
+
+    fn page(&self, page: Page) -> VolatileSlice<'_> {
+        self.mapping.get_slice(page.offset(), PAGE_SIZE).expect("the page is in the region")
+    }
+
+    /// Copies a page out, faulting it in if need be.
+    pub fn read(&self, page: Page, buffer: &mut PageBuf) {
+        self.page(page).copy_to(buffer);
+    }
+
+    /// Copies a page in, faulting it in if need be.
+    pub fn write(&self, page: Page, contents: &PageBuf) {
+        self.page(page).copy_from(contents);
+    }
+
+    /// Asks for huge pages, which suit memory that is not paged. The kernel need not have them.
+    pub fn prefer_huge_pages(&self) {
+        let _ = self.advise(0..self.pages(), libc::MADV_HUGEPAGE);
+    }
+
+    /// Frees `pages`. They read as zeros again, or in a paged region they fault.
+    pub fn drop_pages(&self, pages: Range<usize>) {
+        self.advise(pages, libc::MADV_DONTNEED).expect("mapped pages can be dropped");
+    }
+
+    pub(super) fn addresses(&self, pages: Range<usize>) -> Range<usize> {
+        assert!(pages.start <= pages.end && pages.end <= self.pages(), "pages outside the region");
+        let start = self.as_ptr().addr();
+        start + pages.start * PAGE_SIZE..start + pages.end * PAGE_SIZE
+    }
+
+    fn advise(&self, pages: Range<usize>, advice: i32) -> nix::Result<()> {
+        let range = self.addresses(pages);
+        let start = self.as_ptr().with_addr(range.start).cast();
+        // SAFETY: the range is in our mapping, into which no reference points.
+        Errno::result(unsafe { libc::madvise(start, range.len(), advice) }).map(drop)
+    }
+
+    /// Keeps every page by itself, so that filling or evicting one leaves its neighbours alone.
+    pub(crate) fn keep_pages_apart(&self) {
+        // These fail only on kernels without huge pages or KSM, which is as good.
+        let _ = self.advise(0..self.pages(), libc::MADV_NOHUGEPAGE);
+        let _ = self.advise(0..self.pages(), libc::MADV_UNMERGEABLE);
+    }
+
+    /// Gives the region the userfaultfd that [`Self::watch`] will use.
+    pub(crate) fn adopt(&self, uffd: Uffd) -> Result<()> {
+        self.uffd.set(uffd).map_err(|_| Error::Invalid("the region has a pager already"))
+    }
+
+    pub(super) fn uffd(&self) -> &Uffd {
+        self.uffd.get().expect("the region has adopted a userfaultfd")
+    }
+
+    /// From now on, an access to a missing page waits for [`Self::fill`].
+    pub(crate) fn watch(&self) -> Result<()> {
+        self.uffd().register(self.addresses(0..self.pages())).map_err(Error::system("watch memory"))
+    }
+
+    /// From now on, missing pages read as zeros, also for those who are waiting.
+    pub(crate) fn unwatch(&self) {
+        self.uffd().unregister(self.addresses(0..self.pages())).expect("the region is mapped");
+    }
+
+    /// Readable while faults wait.
+    pub(crate) fn fault_signal(&self) -> BorrowedFd<'_> {
+        self.uffd().as_fd()
+    }
+
+    /// Calls `found` for each of up to 16 waiting faults.
+    pub(crate) fn faults(&self, mut found: impl FnMut(Page)) {
+        let start = self.as_ptr().addr();
+        self.uffd().faults(|address| found(Page::new((address - start) / PAGE_SIZE)));
+    }
+
+    /// Gives the missing pages from `first` on their contents, and wakes who waits for them.
+    pub(crate) fn fill(&self, first: Page, contents: &[PageBuf]) {
+        let mut to = self.addresses(first.index()..first.index() + contents.len()).start;
+        let mut rest = contents.as_flattened();
+        while !rest.is_empty() {
+            let done = match self.uffd().copy(to, rest) {
+                Ok(done) => done,
+                // The page is there, or nothing is watched any more: nobody waits.
+                Err(Errno::EEXIST | Errno::ENOENT | Errno::ESRCH) => PAGE_SIZE,
+                Err(Errno::ENOMEM) => {
+                    std::thread::sleep(std::time::Duration::from_millis(1));
+                    0
+                }
+                Err(errno) => panic!("UFFDIO_COPY failed: {errno}"),
+            };
+            (to, rest) = (to + done, &rest[done..]);
+        }
+    }
+}

@@ -1,0 +1,153 @@
+//! The userfaultfd ioctls. The `userfaultfd` crate lacks `UFFDIO_MOVE`.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::ops::Range;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd};
+
+use nix::errno::Errno;
+use nix::{request_code_none, request_code_read, request_code_readwrite};
+use zerocopy::IntoBytes;
+
+use crate::{Error, Result};
+
+const API: usize = 0xaa;
+const FEATURE_MOVE: usize = 1 << 16;
+const MODE_MISSING: usize = 1;
+const MODE_WP: usize = 2;
+const WRITEPROTECT_MODE_WP: usize = 1;
+
+// Every argument is a structure of 64-bit words, so arrays stand for them.
+const NEW: libc::Ioctl = request_code_none!(API, 0x00);
+const REGISTER: libc::Ioctl = request_code_readwrite!(API, 0x00, 32);
+const UNREGISTER: libc::Ioctl = request_code_read!(API, 0x01, 16);
+const COPY: libc::Ioctl = request_code_readwrite!(API, 0x03, 40);
+const MOVE: libc::Ioctl = request_code_readwrite!(API, 0x05, 40);
+const WRITEPROTECT: libc::Ioctl = request_code_readwrite!(API, 0x06, 24);
+const HANDSHAKE: libc::Ioctl = request_code_readwrite!(API, 0x3f, 24);
+
+/// What this host's userfaultfd can do.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum UserfaultSupport {
+    /// Pages are evicted by moving them (Linux 6.8).
+    Move,
+    /// Pages are evicted by protecting, copying and dropping them, which is slower.
+    WriteProtect,
+}
+
+impl UserfaultSupport {
+    /// Asks the kernel.
+    pub fn detect() -> Result<Self> {
+        Uffd::open().map(|uffd| uffd.support)
+    }
+}
+
+/// A non-blocking userfaultfd that also handles faults of the kernel, and so of KVM.
+#[derive(Debug)]
+pub(crate) struct Uffd {
+    file: File,
+    pub(super) support: UserfaultSupport,
+}
+
+impl Uffd {
+    pub(crate) fn open() -> Result<Self> {
+        let mut uffd = Self {
+            file: Self::create().map_err(Error::NoUserfaultfd)?,
+            support: UserfaultSupport::WriteProtect,
+        };
+        let mut handshake = [API, 0, 0];
+        // SAFETY: a `uffdio_api`; the call only fills it in.
+        unsafe { uffd.ioctl(HANDSHAKE, &mut handshake) }
+            .map_err(|errno| Error::NoUserfaultfd(errno.into()))?;
+        if handshake[1] & FEATURE_MOVE != 0 {
+            uffd.support = UserfaultSupport::Move;
+        }
+        Ok(uffd)
+    }
+
+    fn create() -> io::Result<File> {
+        let flags = libc::O_CLOEXEC | libc::O_NONBLOCK;
+        let descriptor = match File::options().read(true).write(true).open("/dev/userfaultfd") {
+            // SAFETY: takes an integer, and touches no memory.
+            Ok(device) => unsafe { libc::ioctl(device.as_raw_fd(), NEW, flags) }.into(),
+            // SAFETY: likewise.
+            Err(_) => unsafe { libc::syscall(libc::SYS_userfaultfd, flags) },
+        };
+        let descriptor = i32::try_from(Errno::result(descriptor)?).map_err(io::Error::other)?;
+        // SAFETY: a new descriptor, which nothing else owns.
+        Ok(unsafe { File::from_raw_fd(descriptor) })
+    }
+
+    /// Behaves as on a kernel without `UFFDIO_MOVE`.
+    #[cfg(test)]
+    pub(crate) fn without_move(self) -> Self {
+        Self { support: UserfaultSupport::WriteProtect, ..self }
+    }
+
+    /// # Safety
+    /// `argument` must have the layout that `request` takes, and the effect must be sound.
+    unsafe fn ioctl(&self, request: libc::Ioctl, argument: &mut [usize]) -> nix::Result<()> {
+        // SAFETY: the caller's duty.
+        Errno::result(unsafe { libc::ioctl(self.file.as_raw_fd(), request, argument.as_mut_ptr()) })
+            .map(drop)
+    }
+
+    pub(super) fn register(&self, range: Range<usize>) -> nix::Result<()> {
+        let protect = if self.support == UserfaultSupport::Move { 0 } else { MODE_WP };
+        // SAFETY: a `uffdio_register`. It changes when accesses complete, not what is mapped.
+        unsafe { self.ioctl(REGISTER, &mut [range.start, range.len(), MODE_MISSING | protect, 0]) }
+    }
+
+    pub(super) fn unregister(&self, range: Range<usize>) -> nix::Result<()> {
+        // SAFETY: a `uffdio_range`. As in `register`.
+        unsafe { self.ioctl(UNREGISTER, &mut [range.start, range.len()]) }
+    }
+
+    pub(super) fn protect(&self, range: Range<usize>) -> nix::Result<()> {
+        // SAFETY: a `uffdio_writeprotect`. As in `register`.
+        unsafe { self.ioctl(WRITEPROTECT, &mut [range.start, range.len(), WRITEPROTECT_MODE_WP]) }
+    }
+
+    /// Fills missing pages at `to`, and wakes who waits for them. Returns the bytes that it did.
+    pub(super) fn copy(&self, to: usize, data: &[u8]) -> nix::Result<usize> {
+        let mut argument = [to, data.as_ptr().addr(), data.len(), 0, 0];
+        // SAFETY: a `uffdio_copy`. It reads `data`, and writes only missing, registered pages.
+        let result = unsafe { self.ioctl(COPY, &mut argument) };
+        progress(result, argument[4])
+    }
+
+    /// Moves the pages of `from` to missing ones at `to`. Returns the bytes that it did.
+    ///
+    /// # Safety
+    /// No reference may point into `from`.
+    pub(super) unsafe fn move_pages(&self, to: usize, from: Range<usize>) -> nix::Result<usize> {
+        let mut argument = [to, from.start, from.len(), 0, 0];
+        // SAFETY: a `uffdio_move`; the caller vouches for `from`, and `to` is as in `copy`.
+        let result = unsafe { self.ioctl(MOVE, &mut argument) };
+        progress(result, argument[4])
+    }
+
+    /// Calls `found` with the address of each of up to 16 waiting faults.
+    pub(super) fn faults(&self, found: impl FnMut(usize)) {
+        // No other event was asked for, so each `uffd_msg` is a fault.
+        let mut messages = [[0_usize; 4]; 16];
+        let size = (&self.file).read(messages.as_mut_bytes()).unwrap_or(0);
+        messages[..size / size_of::<[usize; 4]>()].iter().map(|message| message[2]).for_each(found);
+    }
+}
+
+/// A call that did part of its work fails with EAGAIN, and leaves the count in its argument.
+fn progress(result: nix::Result<()>, count: usize) -> nix::Result<usize> {
+    match result {
+        Ok(()) => Ok(count),
+        Err(Errno::EAGAIN) => Ok(count.cast_signed().max(0).cast_unsigned()),
+        Err(errno) => Err(errno),
+    }
+}
+
+impl AsFd for Uffd {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.file.as_fd()
+    }
+}
