@@ -1,0 +1,172 @@
+//! A 16550 UART: the guest's console.
+
+use std::convert::Infallible;
+use std::fs::File;
+use std::io::{self, Read};
+use std::ops::Range;
+use std::os::fd::{AsFd, AsRawFd};
+use std::sync::Arc;
+
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use vm_superio::serial::{NoEvents, SerialState};
+
+use crate::worker::{Kick, Worker};
+use crate::{BusDevice, Chipset, Device, State, StateError};
+
+const VERSION: u32 = 1;
+const LOOPBACK: u8 = 0x10;
+
+/// The host's end of a console.
+#[derive(Clone, Debug)]
+pub struct Console {
+    input: Arc<File>,
+    output: Arc<File>,
+}
+
+impl Console {
+    /// The guest reads `input` only while it runs and has room, and waits while `output` is full.
+    pub fn new(input: impl AsFd, output: impl AsFd) -> io::Result<Self> {
+        let (input, output) =
+            (input.as_fd().try_clone_to_owned()?, output.as_fd().try_clone_to_owned()?);
+        Ok(Self { input: Arc::new(input.into()), output: Arc::new(output.into()) })
+    }
+}
+
+#[derive(Clone)]
+struct Irq(Arc<dyn Chipset>);
+
+impl vm_superio::Trigger for Irq {
+    type E = Infallible;
+
+    fn trigger(&self) -> Result<(), Infallible> {
+        self.0.pulse_irq(Serial::IRQ);
+        Ok(())
+    }
+}
+
+type Uart = vm_superio::Serial<Irq, NoEvents, Arc<File>>;
+
+/// The first serial port.
+pub struct Serial {
+    uart: Arc<Mutex<Uart>>,
+    worker: Worker,
+}
+
+impl Serial {
+    /// Its ports.
+    pub const PORTS: Range<u64> = 0x3f8..0x400;
+    /// Its interrupt line.
+    pub const IRQ: u32 = 4;
+
+    /// A UART that is wired to `console`.
+    pub fn new(chipset: Arc<dyn Chipset>, console: Console) -> io::Result<Self> {
+        let Console { input, output } = console;
+        let uart = Arc::new(Mutex::new(Uart::new(Irq(chipset), output)));
+        let (fed, source) = (uart.clone(), input.as_raw_fd());
+        let feed = move || feed(&mut fed.lock(), &input);
+        Ok(Self { uart, worker: Worker::spawn("serial", Kick::new()?, Some(source), feed)? })
+    }
+}
+
+/// Takes no more from `input` than the UART will hold, so that no byte is lost.
+fn feed(uart: &mut Uart, mut input: &File) {
+    let mut buffer = vec![0; uart.fifo_capacity()];
+    // The descriptor may be a terminal that others share, so it stays blocking.
+    let ready = poll(&mut [PollFd::new(input.as_fd(), PollFlags::POLLIN)], PollTimeout::ZERO);
+    if ready == Ok(1) && uart.state().modem_control & LOOPBACK == 0 {
+        let size = input.read(&mut buffer).unwrap_or(0);
+        let _ = uart.enqueue_raw_bytes(&buffer[..size]);
+    }
+}
+
+impl BusDevice for Serial {
+    fn read(&self, offset: u64, data: &mut [u8]) {
+        let mut uart = self.uart.lock();
+        let room = uart.fifo_capacity();
+        data.fill_with(|| uart.read(offset.to_le_bytes()[0]));
+        if uart.fifo_capacity() > room && uart.state().in_buffer.is_empty() {
+            self.worker.kick();
+        }
+    }
+
+    fn write(&self, offset: u64, data: &[u8]) {
+        const MODEM_CONTROL: u64 = 4;
+        let mut uart = self.uart.lock();
+        for &byte in data {
+            // A closed console is no reason to stop a guest.
+            let _ = uart.write(offset.to_le_bytes()[0], byte);
+        }
+        if offset == MODEM_CONTROL {
+            self.worker.kick();
+        }
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "SerialState")]
+struct Registers {
+    baud_divisor_low: u8,
+    baud_divisor_high: u8,
+    interrupt_enable: u8,
+    interrupt_identification: u8,
+    line_control: u8,
+    line_status: u8,
+    modem_control: u8,
+    modem_status: u8,
+    scratch: u8,
+    in_buffer: Vec<u8>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Saved(#[serde(with = "Registers")] SerialState);
+
+impl Device for Serial {
+    fn resume(&self) {
+        self.worker.resume();
+    }
+
+    fn pause(&self) {
+        self.worker.pause();
+    }
+
+    fn save(&self) -> State {
+        State::new(VERSION, &Saved(self.uart.lock().state()))
+    }
+
+    fn restore(&self, state: &State) -> Result<(), StateError> {
+        let Saved(state) = state.open(VERSION)?;
+        let mut uart = self.uart.lock();
+        let (irq, output) = (uart.interrupt_evt().clone(), uart.writer().clone());
+        *uart = Uart::from_state(&state, irq, NoEvents, output).map_err(StateError::invalid)?;
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+
+    use super::*;
+    use crate::rig::{Recorder, eventually, read};
+
+    #[test]
+    fn input_longer_than_the_fifo_arrives_whole_across_a_restore() {
+        let ((input, mut typed), (_, output)) = (io::pipe().unwrap(), io::pipe().unwrap());
+        let console = Console::new(input, output).unwrap();
+        let new = || Serial::new(Recorder::new(), console.clone()).unwrap();
+        let text: Vec<u8> = (0..=255).collect();
+        typed.write_all(&text).unwrap();
+        let mut serial = new();
+        for expected in text {
+            serial.resume();
+            eventually(|| read::<1>(&serial, 5)[0] & 1 != 0);
+            assert_eq!(read(&serial, 0), [expected]);
+            serial.pause();
+            let next = new();
+            next.restore(&serial.save()).unwrap();
+            serial = next;
+        }
+    }
+}

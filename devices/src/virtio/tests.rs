@@ -1,0 +1,181 @@
+use std::sync::Arc;
+
+use tempfile::NamedTempFile;
+use vm_memory::bitmap::Bitmap;
+use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryRegion};
+
+use super::pci::{DEVICE, MSIX_TABLE, NOTIFY, common};
+use super::queues::{DRIVER_OK, FEATURES_OK, NEEDS_RESET};
+use super::*;
+use crate::rig::{Recorder, eventually, read};
+use crate::{BusDevice, Device, Disk, Memory, PciBus, PciFunction, Power, Rtc};
+
+const BAR: u32 = 0xc000_0000;
+const RING: [u64; 3] = [0x1000, 0x2000, 0x3000];
+const HEADER: u64 = 0x4000;
+const STATUS: u64 = 0x4100;
+const DATA: u64 = 0x8000;
+const MESSAGE: u32 = 0x41;
+const MSIX_CONTROL: u64 = 0x93;
+
+/// A driver for a disk of 16 sectors.
+struct Driver {
+    device: Arc<VirtioPci>,
+    chipset: Arc<Recorder>,
+    memory: Memory,
+    image: NamedTempFile,
+    submitted: u16,
+}
+
+impl Driver {
+    fn plug(image: &NamedTempFile, memory: &Memory, chipset: Arc<Recorder>) -> Arc<VirtioPci> {
+        let block = Block::new(Arc::new(Disk::open(image.path(), false).unwrap()), "disk", true);
+        Arc::new(VirtioPci::new(Box::new(block), BAR, memory.clone(), chipset).unwrap())
+    }
+
+    fn new() -> Self {
+        let (image, chipset) = (NamedTempFile::new().unwrap(), Recorder::new());
+        image.as_file().set_len(16 * 512).unwrap();
+        let memory = Memory::from_ranges(&[(GuestAddress(0), 1 << 16)]).unwrap();
+        let device = Self::plug(&image, &memory, chipset.clone());
+        device.write_config(4, &[6]);
+        device.write_config(MSIX_CONTROL, &[0x80]);
+        device.write(MSIX_TABLE.into(), [0, 0, MESSAGE, 0].map(u32::to_le_bytes).as_flattened());
+        device.write(common::DRIVER_FEATURE_SELECT, &[1]);
+        device.write(common::DRIVER_FEATURE, &[1]);
+        device.write(common::STATUS, &[FEATURES_OK]);
+        device.write(common::QUEUE_DESCRIPTORS, RING.map(u64::to_le_bytes).as_flattened());
+        device.write(common::QUEUE_VECTOR, &[0]);
+        device.write(common::QUEUE_ENABLE, &[1]);
+        device.write(common::STATUS, &[FEATURES_OK | DRIVER_OK]);
+        device.resume();
+        Self { device, chipset, memory, image, submitted: 0 }
+    }
+
+    fn submit(&mut self, kind: u64, sector: u64, data: u64, size: u64) {
+        let put = |words: [u64; 2], at| self.memory.write_obj(words, GuestAddress(at)).unwrap();
+        let (next, writable) = (1 << 32, 2 << 32);
+        put([kind, sector], HEADER);
+        put([HEADER, 16 | next | 1 << 48], RING[0]);
+        put([data, size | next | if kind == 0 { writable } else { 0 } | 2 << 48], RING[0] + 16);
+        put([STATUS, 1 | writable], RING[0] + 32);
+        self.submitted += 1;
+        self.memory.write_obj(self.submitted, GuestAddress(RING[1] + 2)).unwrap();
+        self.device.write(NOTIFY.into(), &[0, 0]);
+    }
+
+    fn status(&self) -> u8 {
+        eventually(|| {
+            self.memory.read_obj::<u16>(GuestAddress(RING[2] + 2)).unwrap() == self.submitted
+        });
+        // The interrupt has been sent by the time that the device can be paused.
+        self.device.pause();
+        self.device.resume();
+        self.memory.read_obj(GuestAddress(STATUS)).unwrap()
+    }
+}
+
+#[test]
+fn a_disk_reads_what_was_written_and_the_pages_that_it_fills_are_marked() {
+    let mut driver = Driver::new();
+    assert_eq!(read(&*driver.device, DEVICE.into()), 16_u64.to_le_bytes());
+    driver.memory.write_slice(&[7; 1024], GuestAddress(DATA)).unwrap();
+    driver.submit(1, 14, DATA, 1024);
+    assert_eq!(driver.status(), 0);
+    driver.submit(0, 15, DATA + 0x1000, 512);
+    assert_eq!(driver.status(), 0);
+    assert_eq!(driver.memory.read_obj::<u8>(GuestAddress(DATA + 0x11ff)).unwrap(), 7);
+    assert!(driver.memory.iter().next().unwrap().bitmap().dirty_at(0x9000));
+    assert_eq!(*driver.chipset.messages.lock(), [MESSAGE; 2]);
+}
+
+#[test]
+fn requests_beyond_the_disk_fail_and_leave_it_as_it_is() {
+    let mut driver = Driver::new();
+    for (sector, size) in [(16, 512), (15, 1024), (u64::MAX, 512), (0, 100)] {
+        driver.submit(1, sector, DATA, size);
+        assert_eq!(driver.status(), 1);
+    }
+    driver.submit(99, 0, DATA, 512);
+    assert_eq!(driver.status(), 2);
+    assert_eq!(std::fs::read(driver.image.path()).unwrap(), [0; 16 * 512]);
+}
+
+#[test]
+fn a_request_outside_memory_stops_the_device_until_it_is_reset() {
+    let mut driver = Driver::new();
+    driver.submit(0, 0, 1 << 40, 512);
+    eventually(|| read::<1>(&*driver.device, common::STATUS)[0] & NEEDS_RESET != 0);
+    driver.device.write(common::STATUS, &[0]);
+    assert_eq!(read(&*driver.device, common::STATUS), [0]);
+}
+
+#[test]
+fn neither_a_kick_nor_a_masked_interrupt_is_lost_in_a_restore() {
+    let mut driver = Driver::new();
+    driver.device.write_config(MSIX_CONTROL, &[0xc0]);
+    driver.submit(0, 0, DATA, 512);
+    assert_eq!(driver.status(), 0);
+    driver.device.pause();
+    driver.submit(0, 1, DATA, 512);
+
+    let (saved, chipset) = (driver.device.save(), Recorder::new());
+    driver.device = Driver::plug(&driver.image, &driver.memory, chipset.clone());
+    driver.device.restore(&saved).unwrap();
+    assert_eq!(driver.device.save(), saved);
+    assert_eq!(*chipset.doorbells.lock(), [((BAR + NOTIFY).into(), true)]);
+    driver.device.write_config(MSIX_CONTROL, &[0x80]);
+    assert_eq!(*chipset.messages.lock(), [MESSAGE]);
+    driver.device.resume();
+    assert_eq!(driver.status(), 0);
+    assert_eq!(*chipset.messages.lock(), [MESSAGE; 2]);
+}
+
+#[test]
+fn a_locked_disk_keeps_others_out_until_it_is_unlocked() {
+    let image = NamedTempFile::new().unwrap();
+    let [ours, theirs] =
+        [false, true].map(|read_only| Disk::open(image.path(), read_only).unwrap());
+    ours.lock().unwrap();
+    assert!(theirs.lock().unwrap_err().to_string().contains("in use"));
+    ours.unlock();
+    theirs.lock().unwrap();
+}
+
+#[test]
+fn after_any_accesses_every_device_restores_to_what_it_saved() {
+    let mut random = fastrand::Rng::with_seed(5);
+    for _ in 0..40 {
+        let driver = Driver::new();
+        let pci = PciBus::new(vec![driver.device.clone()]);
+        let (rtc, power) = (Rtc::new(Recorder::new()).unwrap(), Power::new(Recorder::new()));
+        let registers: [&dyn BusDevice; _] = [&*driver.device, &pci, &rtc, &power];
+        for _ in 0..2000 {
+            let device = random.usize(..registers.len());
+            let offset = if device == 0 {
+                random.u64(..8) << 12 | random.u64(..64)
+            } else {
+                random.u64(..8)
+            };
+            let small = random.bool();
+            let mut data: Vec<_> =
+                (0..1 << random.u8(..4)).map(|_| random.u8(..) >> (6 * u8::from(small))).collect();
+            match random.u8(..4) {
+                0 => registers[device].read(offset, &mut data),
+                1 => registers[device].write(offset, &data),
+                2 => pci.write(0, &[random.u8(..), 8, 0, 0x80]),
+                _ => driver
+                    .memory
+                    .write_slice(&data, GuestAddress(RING[device % 3] + offset % 64))
+                    .unwrap(),
+            }
+        }
+        let devices: [&dyn Device; _] = [&*driver.device, &pci, &rtc, &power];
+        for device in devices {
+            device.pause();
+            let saved = device.save();
+            device.restore(&saved).unwrap();
+            assert_eq!(device.save(), saved);
+        }
+    }
+}
