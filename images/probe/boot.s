@@ -85,11 +85,15 @@ rust_eh_personality:
 pml4:
     .quad pdpt + 0x27
     .fill 511, 8, 0
-pdpt:                               # 512 GiB mapped one to one, for ring 3
-    .set gib, 0
+.global pdpt
+pdpt:                               # the first GiB mapped one to one; ring 3 adds the rest
+    .quad directory + 0x27
+    .fill 511, 8, 0
+directory:
+    .set page, 0
     .rept 512
-    .quad (gib << 30) | 0xe7
-    .set gib, gib + 1
+    .quad (page << 21) | 0xe7
+    .set page, page + 1
     .endr
 gdt:
     .quad 0

@@ -14,5 +14,7 @@ SECTIONS {
   . = ALIGN(4K);
   . += 128K;
   stack_top = .;
+  directories = .;
+  ASSERT(directories + 512K <= 2M, "the probe is too large")
   /DISCARD/ : { *(.eh_frame .eh_frame_hdr .comment .note.*) }
 }

@@ -43,6 +43,24 @@ pub fn cycles() -> u64 {
     u64::from(high) << 32 | u64::from(low)
 }
 
+/// Maps memory one to one up to `end`, in 2 MiB pages: not every KVM has larger ones.
+pub fn map_memory(end: usize) {
+    type Table = [usize; 512];
+    unsafe extern "C" {
+        static mut pdpt: Table;
+        static mut directories: [Table; 128];
+    }
+    assert!(end <= 128 << 30, "the probe maps at most 128 GiB");
+    for gib in 1..end.div_ceil(1 << 30) {
+        // SAFETY: the linker script sets `directories` aside, and these entries were not present.
+        unsafe {
+            let directory = &raw mut directories[gib];
+            directory.write_volatile(core::array::from_fn(|page| gib << 30 | page << 21 | 0xe7));
+            (&raw mut pdpt[gib]).write_volatile(directory.addr() | 0x27);
+        }
+    }
+}
+
 pub struct Console;
 
 impl Console {

@@ -66,6 +66,7 @@ impl Probe {
 #[unsafe(no_mangle)]
 extern "C" fn probe_main(boot_info: usize) -> ! {
     let boot_info = BootInfo(boot_info);
+    machine::map_memory(boot_info.ram().map(|range| range.end).max().unwrap_or(0));
     // SAFETY: RAM that nothing else uses, and any bytes are valid `Totals`.
     let history = unsafe { core::slice::from_raw_parts_mut(HISTORY as *mut _, HISTORY_BEATS) };
     let mut probe = Probe {

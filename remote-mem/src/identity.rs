@@ -37,6 +37,12 @@ impl Epoch {
         Self { counter: self.counter.saturating_add(1), nonce: random::<u64>() | 1 }
     }
 
+    /// An epoch that beats every bid for the next one.
+    #[must_use]
+    pub fn takeover(self) -> Self {
+        self.successor().successor()
+    }
+
     /// The epoch that a brick holds after it has been sent `bid`.
     #[must_use]
     pub fn after_bid(self, bid: Self) -> Self {

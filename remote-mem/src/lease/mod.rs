@@ -156,13 +156,18 @@ impl Lease {
     /// anything that the rival may have sent, and does not wait for any brick.
     pub fn take_conceded(&self) {
         let mut epoch = self.epoch.lock();
-        *epoch = epoch.successor().successor();
+        *epoch = epoch.takeover();
     }
 
     /// Gives the segments back. Only their owner may call this, and its pages are gone afterwards.
     pub fn release(&self) -> Result<()> {
-        self.ports.iter().for_each(|port| port.close());
+        self.disconnect();
         self.ticket.release(self.epoch(), &self.settings)
+    }
+
+    /// Stops keeping the bricks connected.
+    pub(crate) fn disconnect(&self) {
+        self.ports.iter().for_each(|port| port.close());
     }
 
     /// The index of the port that has `page`, and its address there.
@@ -187,6 +192,6 @@ impl Lease {
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        self.ports.iter().for_each(|port| port.close());
+        self.disconnect();
     }
 }

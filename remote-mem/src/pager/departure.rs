@@ -112,6 +112,12 @@ impl Departure<'_> {
         self.pager.cache.state.lock().evicting = false;
         Ok(())
     }
+
+    /// Stops the pager for good, because the lease has its new owner. Resident pages stay.
+    pub fn complete(&self) {
+        self.pager.lease().disconnect();
+        self.pager.stop();
+    }
 }
 
 impl Drop for Departure<'_> {
