@@ -1,0 +1,59 @@
+//! What differs on the host where a VM arrives.
+
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use super::{ConfigError, VmConfig};
+
+/// Changes to the configuration that comes with a migration or a snapshot.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Overrides {
+    /// The size of the cache.
+    pub cache_mib: Option<usize>,
+    /// Disks that have another path here.
+    pub drives: Vec<DriveOverride>,
+    /// Cards that use another tap here.
+    pub networks: Vec<NetworkOverride>,
+}
+
+/// Another path to the same disk.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct DriveOverride {
+    /// The drive.
+    pub drive_id: String,
+    /// Its path on this host.
+    #[schema(value_type = String)]
+    pub path_on_host: PathBuf,
+}
+
+/// Another tap for a network card.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct NetworkOverride {
+    /// The card.
+    pub iface_id: String,
+    /// Its tap on this host.
+    pub host_dev_name: String,
+}
+
+impl Overrides {
+    /// Changes `config`, which came from elsewhere, and checks the result.
+    pub(crate) fn apply(&self, config: &mut VmConfig) -> Result<(), ConfigError> {
+        if let Some(cache_mib) = self.cache_mib {
+            config.remote_memory.as_mut().ok_or(ConfigError::NoCache)?.cache_mib = cache_mib;
+        }
+        for DriveOverride { drive_id: id, path_on_host } in &self.drives {
+            let drive = config.drives.iter_mut().find(|drive| drive.id == *id);
+            drive.ok_or_else(|| ConfigError::Override("drive", id.clone()))?.path =
+                path_on_host.clone();
+        }
+        for NetworkOverride { iface_id: id, host_dev_name } in &self.networks {
+            let card = config.networks.iter_mut().find(|card| card.id == *id);
+            let missing = || ConfigError::Override("network interface", id.clone());
+            card.ok_or_else(missing)?.tap = host_dev_name.clone();
+        }
+        config.validate()
+    }
+}

@@ -1,0 +1,59 @@
+//! Which pages have been written: KVM's log for the guest, and a bitmap for the devices.
+
+use std::io;
+use std::sync::Arc;
+
+use kvm_bindings::{
+    KVM_CAP_MANUAL_DIRTY_LOG_PROTECT2, KVM_DIRTY_LOG_MANUAL_PROTECT_ENABLE, KVMIO,
+    kvm_clear_dirty_log, kvm_enable_cap,
+};
+use remote_mem::{PAGE_SIZE, PageSet, WriteLog};
+use vm_memory::GuestMemoryBackend;
+use vmm_sys_util::ioctl::ioctl_with_ref;
+use vmm_sys_util::ioctl_iowr_nr;
+
+use super::{Vm, checked};
+use crate::{Error, Result};
+
+ioctl_iowr_nr!(KVM_CLEAR_DIRTY_LOG, KVMIO, 0xc0, kvm_clear_dirty_log);
+
+impl Vm {
+    /// Reading the log then protects nothing, so a page that stays dirty costs no further fault.
+    pub(super) fn prepare_dirty_log(&self) -> Result<()> {
+        let args = [KVM_DIRTY_LOG_MANUAL_PROTECT_ENABLE.into(), 0, 0, 0];
+        let manual =
+            kvm_enable_cap { cap: KVM_CAP_MANUAL_DIRTY_LOG_PROTECT2, args, ..Default::default() };
+        self.fd.enable_cap(&manual).map_err(Error::system("set up KVM's dirty log"))
+    }
+}
+
+/// The log of a VM that is logging writes. RAM is whole MiB, so each slot takes whole words.
+pub(crate) struct DirtyLog(pub(crate) Arc<Vm>);
+
+impl WriteLog for DirtyLog {
+    fn collect(&self, written: &mut PageSet) -> io::Result<()> {
+        let mut words = written.words_mut().iter_mut();
+        for (slot, range) in (0..).zip(self.0.memory.iter()) {
+            let by_guest = self.0.fd.get_dirty_log(slot, range.size())?;
+            let by_devices = (**range).bitmap().get_and_reset();
+            for ((guest, devices), word) in by_guest.iter().zip(by_devices).zip(&mut words) {
+                *word |= guest | devices;
+            }
+        }
+        Ok(())
+    }
+
+    fn rearm(&self, pages: &PageSet) -> io::Result<()> {
+        let mut words = pages.words();
+        for (slot, range) in (0..).zip(self.0.memory.iter()) {
+            let these =
+                words.split_off(..range.size() / PAGE_SIZE / 64).expect("the set covers RAM");
+            let num_pages = (these.len() * 64).try_into().expect("RAM has a limit");
+            let mut clear = kvm_clear_dirty_log { slot, num_pages, ..Default::default() };
+            clear.__bindgen_anon_1.dirty_bitmap = these.as_ptr().cast_mut().cast();
+            // SAFETY: KVM only reads `clear`, and the `num_pages` bits that it points to.
+            checked(unsafe { ioctl_with_ref(&self.0.fd, KVM_CLEAR_DIRTY_LOG(), &clear) })?;
+        }
+        Ok(())
+    }
+}

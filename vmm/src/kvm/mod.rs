@@ -1,0 +1,29 @@
+//! KVM's VM and vCPUs, behind safe types.
+
+#![allow(unsafe_code)]
+
+mod dirty_log;
+mod vcpu;
+mod vm;
+
+use kvm_ioctls::Kvm;
+
+pub(crate) use dirty_log::DirtyLog;
+pub(crate) use vcpu::{Buses, Vcpu, VcpuThreads};
+pub(crate) use vm::{Stop, Vm};
+
+use crate::{Error, Result};
+
+pub(crate) fn open() -> Result<Kvm> {
+    Kvm::new().map_err(|error| Error::NoKvm(error.into()))
+}
+
+/// Checks that this process can make a VM.
+pub fn check_kvm() -> Result<()> {
+    open()?.create_vm().map(drop).map_err(Error::system("create a VM"))
+}
+
+/// The result of an ioctl that `kvm-ioctls` does not wrap.
+fn checked(result: i32) -> std::io::Result<()> {
+    Ok(nix::errno::Errno::result(result).map(drop)?)
+}

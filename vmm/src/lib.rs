@@ -1,0 +1,48 @@
+//! A virtual machine on KVM, behind one typed interface: [`Vmm`].
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `monitor` | The commands, and whose turn it is to change the machine |
+//! | `config` | The one description of a VM, which every front end fills |
+//! | `machine` | vCPUs, board and RAM together: boot, pause, save and restore |
+//! | `board` | Which devices there are, and where |
+//! | `ram` | Guest RAM, local or paged, and who owns its segments |
+//! | `migration` | Moving a machine to another process |
+//! | `snapshot` | Moving it to files, and back |
+//! | `kvm` | The VM, its dirty log and its vCPU threads: all the `unsafe` code |
+//! | `x86` | The memory map, ACPI, boot protocols, CPUID and register state |
+
+mod board;
+mod config;
+mod error;
+mod kvm;
+mod machine;
+mod migration;
+mod monitor;
+mod ram;
+#[cfg(test)]
+mod rig;
+mod snapshot;
+mod x86;
+
+pub use config::{
+    Access, BootSource, ConfigError, Drive, DriveOverride, MacAddress, NetworkInterface,
+    NetworkOverride, OnReboot, Overrides, RemoteMemory, RemoteMemoryChange, VmConfig,
+};
+pub use devices::Console;
+pub use error::Error;
+pub use kvm::check_kvm;
+pub use migration::{
+    MigrationError, MigrationReport, MigrationRequest, MigrationStatus, Mode, Phase,
+};
+pub use monitor::{RunState, Settings, Vmm};
+pub use ram::{FaultTimes, MemoryReport, MemoryState};
+pub use snapshot::SnapshotError;
+pub use x86::{BootError, CpuError};
+
+type Result<T> = std::result::Result<T, Error>;
+
+fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<std::thread::JoinHandle<()>> {
+    let builder = std::thread::Builder::new().name(name.to_owned());
+    builder.spawn(work).map_err(Error::system("start a thread"))
+}

@@ -1,0 +1,219 @@
+//! vCPUs, board and RAM together. Whoever changes a machine must have the monitor's turn.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use kvm_ioctls::Cap;
+use remote_mem::Ticket;
+use serde::{Deserialize, Serialize};
+
+use crate::board::{Backends, Board, BoardState};
+use crate::kvm::{self, DirtyLog, Stop, Vcpu, VcpuThreads, Vm};
+use crate::monitor::Host;
+use crate::ram::Ram;
+use crate::x86::{BootImages, CpuModel, KvmState, MsrList};
+use crate::{ConfigError, Error, Result, VmConfig};
+
+/// What it takes to build a machine into which a [`MachineState`] fits.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Manifest {
+    pub(crate) config: VmConfig,
+    pub(crate) cpu: CpuModel,
+    /// In the order of the bus.
+    disk_sizes: Vec<u64>,
+}
+
+/// All of a paused machine but its RAM.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct MachineState {
+    pub(crate) kvm: KvmState,
+    devices: BoardState,
+    /// What the guest had just asked for.
+    stop: Option<Stop>,
+}
+
+/// The fields are dropped from the top: first all that could use memory, and KVM last.
+pub(crate) struct Machine {
+    vcpus: VcpuThreads,
+    pub(crate) board: Board,
+    pub(crate) backends: Backends,
+    pub(crate) ram: Ram,
+    pub(crate) vm: Arc<Vm>,
+    cpu: CpuModel,
+    msrs: MsrList,
+    running: AtomicBool,
+    /// What a reset returns to. Always `Some`, once the machine has been built.
+    pristine: Option<MachineState>,
+}
+
+impl Machine {
+    /// A paused machine with a kernel in its RAM.
+    pub(crate) fn boot(config: &VmConfig, host: &Host) -> Result<Self> {
+        let backends = Backends::open(config, &host.console)?;
+        let machine = Self::build(config, None, backends, None, host)?;
+        machine.load(config).map(|()| machine)
+    }
+
+    /// A paused machine that awaits [`Self::restore`]. With a `ticket`, its RAM is that lease's.
+    pub(crate) fn rebuild(
+        manifest: &Manifest,
+        ticket: Option<Ticket>,
+        host: &Host,
+    ) -> Result<Self> {
+        let Manifest { config, cpu, disk_sizes } = manifest;
+        let backends = Backends::open(config, &host.console)?;
+        for ((drive, disk), size) in config.ordered_drives().zip(&backends.disks).zip(disk_sizes) {
+            if disk.size() != *size {
+                let cause = format!(
+                    "the guest's disk has {size} bytes, and {:?} has {}",
+                    drive.path,
+                    disk.size()
+                );
+                return Err(Error::restore(&format!("drive {}", drive.id), cause));
+            }
+        }
+        Self::build(config, Some(cpu), backends, ticket, host)
+    }
+
+    fn build(
+        config: &VmConfig,
+        cpu: Option<&CpuModel>,
+        backends: Backends,
+        ticket: Option<Ticket>,
+        host: &Host,
+    ) -> Result<Self> {
+        let kvm = kvm::open()?;
+        let ram = Ram::new(config, ticket, &host.settings)?;
+        let vm = Arc::new(Vm::new(&kvm, ram.region.clone(), ram.pager.is_some(), host.on_stop())?);
+        ram.pager.iter().for_each(|pager| pager.set_write_log(Box::new(DirtyLog(vm.clone()))));
+
+        let vcpus =
+            (0..config.vcpus).map(|id| Vcpu::new(vm.clone(), id)).collect::<Result<Vec<_>>>()?;
+        let offered = CpuModel::of_host(&kvm, &vcpus[0])?;
+        let cpu = cpu.unwrap_or(&offered).clone();
+        cpu.check(&offered, kvm.check_extension(Cap::TscControl), config.memory_size())?;
+        for (id, vcpu) in (0..).zip(&vcpus) {
+            cpu.apply(vcpu, id, config.vcpus).and_then(|()| MsrList::initialise(vcpu))?;
+        }
+        let msrs = MsrList::probe(&kvm, &vcpus[0])?;
+
+        let (board, buses) = Board::new(config, &backends, &vm)?;
+        let (vcpus, running) = (VcpuThreads::spawn(vcpus, buses)?, false.into());
+        let mut machine =
+            Self { vcpus, board, backends, ram, vm, cpu, msrs, running, pristine: None };
+        machine.pristine = Some(machine.save()?);
+        Ok(machine)
+    }
+
+    fn load(&self, config: &VmConfig) -> Result<()> {
+        let images = BootImages::open(config.boot.as_ref().ok_or(ConfigError::NoKernel)?)?;
+        images.load(&self.vm.memory, &config.command_line()?, config.vcpus, &self.vcpus.lock()[0])
+    }
+
+    /// Pauses it, and makes it as [`Self::boot`] would.
+    pub(crate) fn reset(&self, config: &VmConfig) -> Result<()> {
+        self.pause();
+        self.pristine.iter().try_for_each(|state| self.restore(state))?;
+        self.ram.clear();
+        self.load(config)
+    }
+
+    pub(crate) fn manifest(&self, config: VmConfig) -> Manifest {
+        let disk_sizes = self.backends.disks.iter().map(|disk| disk.size()).collect();
+        Manifest { config, cpu: self.cpu.clone(), disk_sizes }
+    }
+
+    pub(crate) fn is_running(&self) -> bool {
+        self.running.load(Ordering::SeqCst)
+    }
+
+    /// Locks its disks, and with `run` resumes it.
+    pub(crate) fn claim_disks(&self, run: bool) -> Result<()> {
+        self.backends.disks.iter().try_for_each(|disk| disk.lock())?;
+        if run && !self.running.swap(true, Ordering::SeqCst) {
+            // Keeps the guest from taking the pause for a lock-up. It fails if there is no kvmclock.
+            self.vcpus.lock().iter().for_each(|vcpu| _ = vcpu.fd.kvmclock_ctrl());
+            self.board.resume();
+            self.vcpus.start();
+        }
+        Ok(())
+    }
+
+    pub(crate) fn resume(&self) -> Result<()> {
+        self.claim_disks(true)
+    }
+
+    /// Returns whether it was running.
+    pub(crate) fn pause(&self) -> bool {
+        let was_running = self.is_running();
+        if was_running {
+            self.vcpus.stop();
+            self.board.pause();
+            self.running.store(false, Ordering::SeqCst);
+        }
+        was_running
+    }
+
+    /// Makes what the guest has written to its disks visible to other hosts.
+    pub(crate) fn publish_disks(&self) -> Result<()> {
+        Ok(self.backends.disks.iter().try_for_each(|disk| disk.publish())?)
+    }
+
+    /// It must be paused. KVM may write to RAM meanwhile, so take that afterwards.
+    pub(crate) fn save(&self) -> Result<MachineState> {
+        let devices = self.board.save();
+        let kvm = KvmState::save(&self.vm.fd, &self.vcpus.lock(), &self.msrs)?;
+        Ok(MachineState { kvm, devices, stop: self.vm.stop.lock().clone() })
+    }
+
+    /// It must be paused. KVM uses RAM meanwhile, so that must be in place.
+    pub(crate) fn restore(&self, state: &MachineState) -> Result<()> {
+        state.kvm.restore(&self.vm.fd, &self.vcpus.lock(), &self.msrs)?;
+        self.board.restore(&state.devices)?;
+        *self.vm.stop.lock() = None;
+        state.stop.iter().for_each(|stop| self.vm.request_stop(stop.clone()));
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use images::Probe;
+    use remote_mem::net::encode;
+
+    use super::*;
+    use crate::rig::Rig;
+
+    #[test]
+    fn a_restored_machine_saves_the_state_that_it_was_given() {
+        let mut rig = Rig::new();
+        rig.config.vcpus = 3;
+        let mut machine = Machine::boot(&rig.config, &rig.host).unwrap();
+        machine.resume().unwrap();
+        Probe(&mut rig.console).ready().unwrap();
+        machine.pause();
+        let timeless = |machine: &Machine| {
+            let mut state = machine.save().unwrap();
+            state.kvm.forget_time();
+            encode(&state)
+        };
+        let first = timeless(&machine);
+        for _ in 0..2 {
+            let next =
+                Machine::rebuild(&machine.manifest(rig.config.clone()), None, &rig.host).unwrap();
+            next.restore(&machine.save().unwrap()).unwrap();
+            machine = next;
+            assert!(timeless(&machine) == first);
+        }
+    }
+
+    #[test]
+    fn an_msr_that_kvm_refuses_fails_the_restore() {
+        let rig = Rig::new();
+        let machine = Machine::boot(&rig.config, &rig.host).unwrap();
+        let mut state = machine.save().unwrap();
+        // An MTRR, with a memory type that does not exist.
+        state.kvm.vcpus[0].msrs.insert(5, (0x2ff, 0xff));
+        assert!(machine.restore(&state).unwrap_err().to_string().contains("KVM refuses 0x2ff"));
+    }
+}

@@ -1,0 +1,250 @@
+//! The destination's phases, from top to bottom.
+
+use std::sync::Arc;
+use std::thread;
+use std::time::Duration;
+
+use remote_mem::{PAGE_SIZE, Pager, Runs};
+
+use super::handover::DestinationEvent;
+use super::process::Process;
+use super::session::{DestinationLink, Session};
+use super::wire::{MAX_PAGES, Message, Offer, Stopped, ToDestination, ToSource};
+use super::{MigrationError, Phase};
+use crate::machine::Machine;
+use crate::monitor::Turn;
+use crate::{Error, Overrides, Result, VmConfig};
+
+const RETRY: Duration = Duration::from_millis(20);
+/// A switch may miss the first announcement, as when its port has only just come up.
+const ANNOUNCEMENTS: [Duration; 3] =
+    [Duration::ZERO, Duration::from_millis(50), Duration::from_millis(250)];
+
+pub(super) struct Destination<'a> {
+    turn: &'a Turn,
+    session: &'a Session,
+    /// What to fetch from the bricks once the guest runs.
+    warm_later: Vec<Runs>,
+    warmed_bytes: usize,
+}
+
+/// The VM that is being received.
+struct Arriving {
+    /// The machine's own, or for local RAM one that serves only the drain.
+    pager: Option<Arc<Pager>>,
+    machine: Arc<Machine>,
+    config: VmConfig,
+    source: Process,
+}
+
+impl Arriving {
+    fn pager(&self) -> Result<&Pager> {
+        self.pager.as_deref().ok_or_else(ToDestination::out_of_turn)
+    }
+}
+
+impl<'a> Destination<'a> {
+    pub(super) fn new(turn: &'a Turn, session: &'a Session) -> Self {
+        Self { turn, session, warm_later: Vec::new(), warmed_bytes: 0 }
+    }
+
+    /// Returns the bytes of warming, if the migration completes.
+    pub(super) fn run(
+        mut self,
+        mut link: DestinationLink,
+        offer: Offer,
+        overrides: &Overrides,
+    ) -> Option<usize> {
+        let progress = &self.session.progress;
+        progress.interrupt_on_cancel(&link.socket);
+        let (vm, was_running) = match self.prepare(&mut link, offer, overrides) {
+            Err(error) => return self.refuse(&link, error),
+            Ok(vm) => {
+                match self.warm(&link, &vm).and_then(|stopped| self.take_over(&link, &vm, *stopped))
+                {
+                    Ok(was_running) => (vm, was_running),
+                    // Before the machine is taken apart, for the guest may be waiting at the source.
+                    Err(error) => return self.refuse(&link, error),
+                }
+            }
+        };
+        vm.machine.ram.own();
+        self.turn.install(vm.machine.clone(), vm.config.clone());
+        let resumed = vm.machine.claim_disks(was_running);
+        self.session.report_running(link);
+        if let Err(error) = resumed {
+            log::error!("the VM has arrived, but stays paused: {error}");
+        }
+        let outcome = self.drain(&vm);
+        progress.finish(&outcome);
+        outcome.ok().map(|()| self.warmed_bytes)
+    }
+
+    fn refuse(&self, link: &DestinationLink, error: Error) -> Option<usize> {
+        let error = self.session.progress.explain(error);
+        assert!(
+            !self.session.note(DestinationEvent::Trouble).may_run(),
+            "nothing fails after the commit"
+        );
+        let refusal = ToSource::Refused(error.to_string());
+        self.session.progress.finish(&Err(error));
+        let _ = link.send(&refusal);
+        None
+    }
+
+    fn prepare(
+        &self,
+        link: &mut DestinationLink,
+        offer: Offer,
+        overrides: &Overrides,
+    ) -> Result<Arriving> {
+        let (Offer { mut manifest, ticket, process: source }, host) = (offer, &self.turn.0.host);
+        overrides.apply(&mut manifest.config)?;
+        if ticket.is_some() != manifest.config.remote_memory.is_some() {
+            return Err(ToDestination::malformed("remote memory and its segment table apart"));
+        }
+        let machine = Arc::new(Machine::rebuild(&manifest, ticket, host)?);
+        if !source.is_local() {
+            machine.backends.disks.iter().for_each(|disk| disk.forget_cached());
+        }
+        let for_drain = || {
+            Pager::local(machine.ram.region.clone(), host.settings.for_lease()).ok().map(Arc::new)
+        };
+        let pager = machine.ram.pager.clone().or_else(for_drain);
+        self.session.set_pager(pager.clone());
+        link.allow_lists_of(machine.ram.region.pages());
+        link.send(&ToSource::Ready {
+            process: Process::current(),
+            takes_handoff: pager.is_some(),
+        })?;
+        Ok(Arriving { pager, machine, config: manifest.config, source })
+    }
+
+    /// Follows the source's memory until the guest has been stopped.
+    fn warm(&mut self, link: &DestinationLink, vm: &Arriving) -> Result<Box<Stopped>> {
+        let (region, progress) = (&vm.machine.ram.region, &self.session.progress);
+        let mut buffer = vec![[0; PAGE_SIZE]; MAX_PAGES];
+        loop {
+            progress.proceed(Phase::Warm)?;
+            match link.receive()? {
+                ToDestination::Stored(stored) => vm.pager()?.set_stored(stored)?,
+                ToDestination::Update { changes, warm_now, warm_later } => {
+                    vm.pager()?.apply(&changes)?;
+                    self.warmed_bytes += vm.pager()?.warm(&warm_now)?;
+                    self.warm_later = vec![warm_later];
+                    link.send(&ToSource::Updated)?;
+                }
+                ToDestination::Pages { written, zeroed } => {
+                    let fit = written.fits(region.pages()) && zeroed.fits(region.pages());
+                    let pages = buffer
+                        .get_mut(..written.count())
+                        .filter(|_| fit && vm.machine.ram.pager.is_none());
+                    let pages =
+                        pages.ok_or_else(|| ToDestination::malformed("pages that do not fit"))?;
+                    link.receive_payload(pages.as_flattened_mut())?;
+                    written
+                        .pages()
+                        .zip(&*pages)
+                        .for_each(|(page, contents)| region.write(page, contents));
+                    zeroed.ranges().for_each(|run| region.drop_pages(run));
+                    progress.moved(size_of_val(pages));
+                }
+                ToDestination::Stopped(stopped) => return Ok(stopped),
+                ToDestination::Cancel => return Err(MigrationError::Cancelled.into()),
+                _ => return Err(ToDestination::out_of_turn()),
+            }
+        }
+    }
+
+    /// The blackout and the commit. Returns whether the guest is to run.
+    fn take_over(
+        &mut self,
+        link: &DestinationLink,
+        vm: &Arriving,
+        stopped: Stopped,
+    ) -> Result<bool> {
+        let (session, paged) = (self.session, vm.machine.ram.pager.as_deref());
+        session.progress.proceed(Phase::Blackout)?;
+        if let Some(changes) = stopped.changes {
+            vm.pager()?.apply(&changes)?;
+            self.warm_later.push(changes.stored().clone());
+        }
+        if stopped.owed.count() > 0 {
+            vm.pager()?.owe(&stopped.owed)?;
+        }
+        vm.machine.restore(&stopped.machine)?;
+        link.send(&ToSource::Restored)?;
+        match link.receive()? {
+            ToDestination::Go => session.progress.proceed(Phase::Commit)?,
+            ToDestination::Cancel => return Err(MigrationError::Cancelled.into()),
+            _ => return Err(ToDestination::out_of_turn()),
+        }
+
+        session.note(DestinationEvent::Go { has_bricks: paged.is_some() });
+        if let Some(pager) = paged {
+            self.bid(pager);
+        }
+        if !session.state().may_run() {
+            return Err(MigrationError::Conceded.into());
+        }
+        paged.into_iter().for_each(Pager::start_evicting);
+        Ok(stopped.was_running)
+    }
+
+    /// Asks the deciding brick until it answers, or until the source asks us.
+    fn bid(&self, pager: &Pager) {
+        let bid = pager.lease().epoch().successor();
+        while self.session.state().may_bid() {
+            match pager.lease().claim(bid) {
+                Ok(true) => _ = self.session.note(DestinationEvent::BidWon),
+                Ok(false) => _ = self.session.note(DestinationEvent::BidLost),
+                Err(error) => {
+                    self.session
+                        .progress
+                        .waiting(format!("the VM stays paused until its owner is known: {error}"));
+                    thread::sleep(RETRY);
+                }
+            }
+        }
+    }
+
+    fn drain(&mut self, vm: &Arriving) -> Result<()> {
+        self.session.progress.proceed(Phase::Drain)?;
+        announce(&vm.machine);
+        let Some(pager) = &vm.pager else { return Ok(()) };
+        while let Err(error) = pager.drain() {
+            if vm.source.is_known_dead() {
+                let lost =
+                    MigrationError::Lost("the source exited before it had handed all pages over");
+                pager.lose_source(lost.to_string());
+                return Err(lost.into());
+            }
+            self.session.progress.waiting(format!("pages are still owed: {error}"));
+            self.session.hang_up();
+            thread::sleep(RETRY);
+        }
+        if vm.machine.ram.pager.is_none() {
+            // The pages that are still missing are zeros.
+            pager.let_go();
+            return Ok(());
+        }
+        // What cannot be had now is fetched when the guest wants it.
+        self.warmed_bytes +=
+            self.warm_later.iter().filter_map(|pages| pager.warm(pages).ok()).sum::<usize>();
+        Ok(())
+    }
+}
+
+/// Tells the network where the guest is now.
+fn announce(machine: &Machine) {
+    let taps: Vec<_> =
+        machine.backends.taps.iter().map(|(tap, mac)| (Arc::downgrade(tap), *mac)).collect();
+    if !taps.is_empty() {
+        let _ = crate::spawn("announce", move || {
+            for pause in ANNOUNCEMENTS {
+                thread::sleep(pause);
+                taps.iter().for_each(|(tap, mac)| _ = tap.upgrade().map(|tap| tap.announce(mac.0)));
+            }
+        });
+    }
+}

@@ -1,0 +1,121 @@
+//! How dirty pages leave the source: to their bricks, or for local RAM to the destination.
+
+use remote_mem::{
+    Changes, Departure, PAGE_SIZE, Page, PageBuf, PageSet, Region, WriteLog, is_zero,
+};
+
+use super::peer::SourceLink;
+use super::wire::{MAX_PAGES, ToDestination};
+use crate::kvm::DirtyLog;
+use crate::machine::Machine;
+use crate::{Error, Result};
+
+/// When it is dropped, the machine goes on as before.
+pub(super) enum Outflow<'a> {
+    Paged(Departure<'a>),
+    Local(Copier<'a>),
+}
+
+impl<'a> Outflow<'a> {
+    /// Returns it, and the bytes that starting it sent.
+    pub(super) fn start(machine: &'a Machine, link: &SourceLink) -> Result<(Self, usize)> {
+        let Some(pager) = &machine.ram.pager else {
+            return Ok((Self::Local(Copier::start(machine)?), 0));
+        };
+        let (departure, stored) = pager.depart();
+        Ok((Self::Paged(departure), link.send(&ToDestination::Stored(stored))?))
+    }
+
+    /// The pages that the destination could not find elsewhere, ascending. Unless this is the
+    /// `last` call, each is clean after [`Self::push`] until the guest writes it again.
+    pub(super) fn dirty(&mut self, last: bool) -> Result<Vec<Page>> {
+        match self {
+            Self::Paged(departure) => {
+                if last {
+                    departure.freeze()?;
+                }
+                Ok(departure.dirty(!last)?)
+            }
+            Self::Local(copier) => {
+                copier.dirty(last).map_err(Error::system("read the log of writes"))
+            }
+        }
+    }
+
+    /// Sends up to [`MAX_PAGES`] of them, and returns the bytes.
+    pub(super) fn push(&mut self, pages: &[Page], link: &SourceLink) -> Result<usize> {
+        match self {
+            Self::Paged(departure) => Ok(departure.write_back(pages)?),
+            Self::Local(copier) => copier.push(pages, link),
+        }
+    }
+
+    pub(super) fn departure(&self) -> Option<&Departure<'a>> {
+        match self {
+            Self::Paged(departure) => Some(departure),
+            Self::Local(_) => None,
+        }
+    }
+
+    /// What has changed on the bricks since the destination was last told.
+    pub(super) fn changes(&self) -> Option<Changes> {
+        self.departure().map(Departure::changes)
+    }
+}
+
+/// Local RAM is a cache of everything, all of it dirty.
+pub(super) struct Copier<'a> {
+    region: &'a Region,
+    log: DirtyLog,
+    dirty: PageSet,
+    /// The pages that are not zeros at the destination.
+    written: PageSet,
+    buffer: Vec<PageBuf>,
+}
+
+impl<'a> Copier<'a> {
+    fn start(machine: &'a Machine) -> Result<Self> {
+        let (region, log) = (&*machine.ram.region, DirtyLog(machine.vm.clone()));
+        let [mut dirty, written] = [(); 2].map(|()| PageSet::new(region.pages()));
+        dirty.set_range(0..region.pages(), true);
+        let copier = Self { region, log, dirty, written, buffer: vec![[0; PAGE_SIZE]; MAX_PAGES] };
+        machine.vm.log_writes(true).map(|()| copier)
+    }
+
+    fn dirty(&mut self, last: bool) -> std::io::Result<Vec<Page>> {
+        self.log.collect(&mut self.dirty)?;
+        if !last {
+            self.log.rearm(&self.dirty)?;
+        }
+        Ok(self.dirty.iter().collect())
+    }
+
+    fn push(&mut self, pages: &[Page], link: &SourceLink) -> Result<usize> {
+        let (mut written, mut zeroed) = (Vec::new(), Vec::new());
+        for &page in pages {
+            let copy = &mut self.buffer[written.len()];
+            self.region.read(page, copy);
+            let zeros = is_zero(copy);
+            if !zeros {
+                written.push(page);
+            } else if self.written.contains(page) {
+                zeroed.push(page);
+            }
+            self.written.set(page, !zeros);
+            self.dirty.set(page, false);
+        }
+        if written.is_empty() && zeroed.is_empty() {
+            return Ok(0);
+        }
+        let contents = self.buffer[..written.len()].as_flattened();
+        let [written, zeroed] = [written, zeroed].map(|pages| pages.into_iter().collect());
+        link.send_with(&ToDestination::Pages { written, zeroed }, contents)
+    }
+}
+
+impl Drop for Copier<'_> {
+    fn drop(&mut self) {
+        // If this fails, the guest is only slower.
+        let _ = self.log.0.log_writes(false);
+    }
+}

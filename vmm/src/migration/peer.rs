@@ -1,0 +1,102 @@
+//! The source's connections to its destination, and the threads that serve pages on them.
+
+use std::io::Read;
+use std::net::Shutdown;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use remote_mem::net::{self, Endpoint, Socket};
+use remote_mem::{Channel, PageSet, Region};
+
+use super::wire::{Hello, Link, Message, MigrationId, PROTOCOL, Purpose, ToDestination, ToSource};
+use super::{MigrationError, Progress};
+use crate::Result;
+
+pub(super) type SourceLink = Link<ToDestination, ToSource>;
+
+/// A connection on which a thread serves pages, until this is dropped.
+struct PageServer(Arc<Socket>);
+
+impl Drop for PageServer {
+    fn drop(&mut self) {
+        let _ = self.0.shutdown(Shutdown::Both);
+    }
+}
+
+pub(super) struct Peer {
+    url: Endpoint,
+    migration: MigrationId,
+    timeout: Duration,
+    region: Arc<Region>,
+    progress: Arc<Progress>,
+    /// The pages that the destination may ask for, from the blackout on.
+    pub(super) owed: Arc<OnceLock<PageSet>>,
+    servers: Vec<PageServer>,
+}
+
+impl Peer {
+    pub(super) fn new(
+        url: Endpoint,
+        timeout: Duration,
+        region: Arc<Region>,
+        progress: Arc<Progress>,
+    ) -> Self {
+        let mut migration = MigrationId::default();
+        getrandom::fill(&mut migration).expect("the kernel has a random source");
+        Self {
+            url,
+            migration,
+            timeout,
+            region,
+            progress,
+            owed: Arc::default(),
+            servers: Vec::new(),
+        }
+    }
+
+    fn dial(&self, purpose: Purpose, patience: Duration) -> Result<Socket> {
+        let unreachable = |cause| MigrationError::Unreachable { url: self.url.clone(), cause };
+        let socket = self.url.connect(patience).map_err(unreachable)?;
+        PROTOCOL.greet(&socket).map_err(ToSource::failure)?;
+        net::send(&socket, &Hello { migration: self.migration, purpose })
+            .map_err(ToSource::failure)?;
+        Ok(socket)
+    }
+
+    /// A control link. Setting it up gives up after `patience`.
+    pub(super) fn link(&self, purpose: Purpose, patience: Duration) -> Result<SourceLink> {
+        let socket = self.dial(purpose, patience)?;
+        let timeout = Some(self.timeout);
+        socket
+            .set_read_timeout(timeout)
+            .and(socket.set_write_timeout(timeout))
+            .map_err(ToSource::failure)?;
+        Link::new(socket, || ())
+    }
+
+    /// Gives the destination new connections on which to ask for pages.
+    pub(super) fn serve_pages(&mut self, patience: Duration) -> Result<()> {
+        self.servers.clear();
+        for channel in [Channel::Demand, Channel::Bulk] {
+            let mut socket = self.dial(Purpose::Pages(channel), patience)?;
+            let attached = socket.read_exact(&mut [0]).and_then(|()| socket.set_read_timeout(None));
+            attached
+                .and_then(|()| socket.set_write_timeout(Some(self.timeout)))
+                .map_err(ToSource::failure)?;
+            let socket = Arc::new(socket);
+            self.servers.push(PageServer(socket.clone()));
+            let (region, owed, progress) =
+                (self.region.clone(), self.owed.clone(), self.progress.clone());
+            crate::spawn("page-server", move || {
+                let is_owed = |page| owed.get().is_some_and(|owed| owed.contains(page));
+                let sent = |bytes| progress.delivered(bytes, bytes);
+                log::debug!(
+                    "a page connection ended: {}",
+                    remote_mem::serve_pages(&socket, &region, is_owed, sent)
+                );
+                let _ = socket.shutdown(Shutdown::Both);
+            })?;
+        }
+        Ok(())
+    }
+}

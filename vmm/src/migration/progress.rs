@@ -1,0 +1,226 @@
+//! What users ask of a migration, and what they are told of it.
+
+use std::net::Shutdown;
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use remote_mem::net::{Endpoint, Socket};
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use super::MigrationError;
+use crate::{Error, Result};
+
+/// What becomes of the pages that are still dirty when the guest stops.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Mode {
+    /// `flush` if that fits the blackout allowed, and otherwise `handoff`.
+    #[default]
+    Auto,
+    /// They are sent before the commit, however long that takes.
+    Flush,
+    /// The destination fetches them afterwards. Until it has, the source's death loses the VM.
+    Handoff,
+}
+
+/// Where to move a VM, and how.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[non_exhaustive]
+pub struct MigrationRequest {
+    /// The URL at which the other VMM listens.
+    #[schema(value_type = String)]
+    pub destination: Endpoint,
+    /// What becomes of the last dirty pages.
+    #[serde(default)]
+    pub mode: Mode,
+    /// For how long `auto` may stop the guest in order to flush.
+    #[serde(default = "MigrationRequest::default_max_blackout_ms")]
+    pub max_blackout_ms: u32,
+}
+
+impl MigrationRequest {
+    fn default_max_blackout_ms() -> u32 {
+        50
+    }
+
+    /// A migration in the default mode.
+    pub fn new(destination: Endpoint) -> Self {
+        Self {
+            destination,
+            mode: Mode::default(),
+            max_blackout_ms: Self::default_max_blackout_ms(),
+        }
+    }
+}
+
+/// The phases of a migration, in their order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Phase {
+    /// The destination builds the VM, or refuses it.
+    Prepare,
+    /// The source writes dirty pages back, and the destination fetches hot ones.
+    Warm,
+    /// The guest is stopped, and its state is sent.
+    Blackout,
+    /// The two sides settle who owns the VM.
+    Commit,
+    /// The guest runs at the destination, which fetches what it still lacks.
+    Drain,
+}
+
+/// How a migration stands.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum MigrationStatus {
+    /// There has been none.
+    #[default]
+    None,
+    /// It is going on.
+    Active,
+    /// The source is no longer needed.
+    Completed,
+    /// The source still has the VM, unless the error says that it is lost.
+    Failed,
+    /// The source still has the VM.
+    Cancelled,
+}
+
+/// A VMM's last migration, in either direction.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
+#[non_exhaustive]
+pub struct MigrationReport {
+    /// How it stands.
+    pub status: MigrationStatus,
+    /// The phase that it is in, or ended in.
+    pub phase: Option<Phase>,
+    /// `flush` or `handoff`, once that is known.
+    pub mode: Option<Mode>,
+    /// The time that it took, or has taken so far.
+    pub total_ms: f64,
+    /// From the source's stopping the guest until it knew that the guest runs again.
+    pub blackout_ms: f64,
+    /// All that it made anyone send, write-backs and warming included.
+    pub bytes_moved: u64,
+    /// The dirty memory that the source is sending now. The guest may add more.
+    pub bytes_remaining: u64,
+    /// Why it failed, or while it is active, what it is waiting for.
+    pub error: Option<String>,
+    /// Where this VMM listens for a migration, if it does.
+    #[schema(value_type = Option<String>)]
+    pub listen: Option<Endpoint>,
+}
+
+pub(crate) struct Progress {
+    started: Instant,
+    inner: Mutex<Inner>,
+}
+
+#[derive(Default)]
+struct Inner {
+    report: MigrationReport,
+    cancelled: bool,
+    /// What the migration may be waiting on when it is cancelled.
+    socket: Weak<Socket>,
+}
+
+pub(super) fn milliseconds(time: Duration) -> f64 {
+    time.as_micros() as f64 / 1e3
+}
+
+impl Progress {
+    pub(super) fn new() -> Arc<Self> {
+        let report = MigrationReport {
+            status: MigrationStatus::Active,
+            phase: Some(Phase::Prepare),
+            ..Default::default()
+        };
+        Arc::new(Self {
+            started: Instant::now(),
+            inner: Inner { report, ..Inner::default() }.into(),
+        })
+    }
+
+    pub(crate) fn report(&self) -> MigrationReport {
+        let mut report = self.inner.lock().report.clone();
+        if report.status == MigrationStatus::Active {
+            report.total_ms = milliseconds(self.started.elapsed());
+        }
+        report
+    }
+
+    pub(crate) fn is_active(&self) -> bool {
+        self.inner.lock().report.status == MigrationStatus::Active
+    }
+
+    pub(super) fn update(&self, change: impl FnOnce(&mut MigrationReport)) {
+        change(&mut self.inner.lock().report);
+    }
+
+    pub(super) fn moved(&self, bytes: usize) {
+        self.update(|report| report.bytes_moved = report.bytes_moved.saturating_add(bytes as u64));
+    }
+
+    /// Counts `moved` bytes, which have taken care of `remaining` ones.
+    pub(super) fn delivered(&self, moved: usize, remaining: usize) {
+        self.moved(moved);
+        self.update(|report| {
+            report.bytes_remaining = report.bytes_remaining.saturating_sub(remaining as u64)
+        });
+    }
+
+    /// Says what an active migration is waiting for, and logs that once.
+    pub(super) fn waiting(&self, cause: String) {
+        if self.inner.lock().report.error.replace(cause.clone()).is_none() {
+            log::warn!("{cause}");
+        }
+    }
+
+    pub(super) fn interrupt_on_cancel(&self, socket: &Arc<Socket>) {
+        self.inner.lock().socket = Arc::downgrade(socket);
+    }
+
+    pub(crate) fn cancel(&self) -> std::result::Result<(), MigrationError> {
+        let mut inner = self.inner.lock();
+        if inner.report.phase >= Some(Phase::Commit) {
+            return Err(MigrationError::TooLate);
+        }
+        inner.cancelled = true;
+        // It can still tell its peer.
+        inner.socket.upgrade().map(|socket| socket.shutdown(Shutdown::Read));
+        Ok(())
+    }
+
+    /// Goes on in `phase`, unless it has been cancelled.
+    pub(super) fn proceed(&self, phase: Phase) -> Result<()> {
+        let mut inner = self.inner.lock();
+        if inner.cancelled {
+            return Err(MigrationError::Cancelled.into());
+        }
+        inner.report.phase = Some(phase);
+        Ok(())
+    }
+
+    /// `error`, or the cancellation that has caused it.
+    pub(super) fn explain(&self, error: Error) -> Error {
+        if self.inner.lock().cancelled { MigrationError::Cancelled.into() } else { error }
+    }
+
+    pub(super) fn finish(&self, outcome: &Result<()>) {
+        let (status, error) = match outcome {
+            Ok(()) => (MigrationStatus::Completed, None),
+            Err(Error::Migration(MigrationError::Cancelled)) => (MigrationStatus::Cancelled, None),
+            Err(error) => (MigrationStatus::Failed, Some(error.to_string())),
+        };
+        error.iter().for_each(|error| log::warn!("the migration has failed: {error}"));
+        self.update(|report| {
+            (report.status, report.error, report.bytes_remaining) = (status, error, 0);
+            report.total_ms = milliseconds(self.started.elapsed());
+        });
+    }
+}

@@ -1,0 +1,311 @@
+//! The commands, and whose turn it is to change the machine.
+
+mod turn;
+
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::time::Duration;
+
+use devices::{Console, Disk};
+use parking_lot::Mutex;
+use remote_mem::net::Endpoint;
+use remote_mem::{LeaseSettings, Region};
+
+pub(crate) use turn::{Core, Turn};
+
+use crate::kvm::Stop;
+use crate::machine::Machine;
+use crate::migration::{self, MigrationError, Reception};
+use crate::snapshot::Snapshot;
+use crate::x86::BootImages;
+use crate::{
+    Error, MemoryReport, MigrationReport, MigrationRequest, OnReboot, Overrides,
+    RemoteMemoryChange, Result, VmConfig,
+};
+
+/// Keeps a guest that crashes at once from keeping the host busy, and from filling its log.
+const REBOOT_DELAY: Duration = Duration::from_millis(250);
+
+/// What belongs to the VMM process, and stays behind when its VM moves.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Settings {
+    /// Its name, under which bricks list its leases.
+    pub id: String,
+    /// A silent peer is given up on after so long.
+    pub timeout: Duration,
+    /// Whether it may listen for migrations beyond loopback.
+    pub insecure: bool,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self { id: "anonymous-instance".into(), timeout: Duration::from_secs(10), insecure: false }
+    }
+}
+
+impl Settings {
+    pub(crate) fn for_lease(&self) -> LeaseSettings {
+        let mut settings = LeaseSettings::default();
+        (settings.name, settings.timeout) =
+            (format!("{} (pid {})", self.id, std::process::id()), self.timeout);
+        settings
+    }
+}
+
+pub(crate) enum Event {
+    /// A machine may have a [`Stop`] pending.
+    Stop,
+    Quit,
+}
+
+/// What every machine of this process is built with.
+pub(crate) struct Host {
+    pub(crate) settings: Settings,
+    pub(crate) console: Console,
+    events: Sender<Event>,
+}
+
+impl Host {
+    pub(crate) fn new(settings: Settings, console: Console) -> (Self, Receiver<Event>) {
+        let (events, receiver) = mpsc::channel();
+        (Self { settings, console, events }, receiver)
+    }
+
+    pub(crate) fn on_stop(&self) -> impl Fn() + Send + Sync + use<> {
+        let events = self.events.clone();
+        move || drop(events.send(Event::Stop))
+    }
+}
+
+/// Whether there is a VM, and whether it runs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum RunState {
+    /// None has started, or it has moved away.
+    Idle,
+    /// It runs.
+    Running,
+    /// It is paused.
+    Paused,
+}
+
+/// One VM's monitor. Any thread may give commands, and those that only ask never wait for others.
+pub struct Vmm {
+    core: Arc<Core>,
+    events: Mutex<Receiver<Event>>,
+}
+
+impl Vmm {
+    /// An idle monitor. Some thread must call [`Self::run`].
+    pub fn new(settings: Settings, console: Console) -> Self {
+        let (host, events) = Host::new(settings, console);
+        Self { core: Core::new(host), events: events.into() }
+    }
+
+    /// What it was made with.
+    pub fn settings(&self) -> &Settings {
+        &self.core.host.settings
+    }
+
+    /// The VM's configuration.
+    pub fn config(&self) -> VmConfig {
+        self.core.state.lock().config.clone()
+    }
+
+    /// Whether there is a VM, and whether it runs.
+    pub fn state(&self) -> RunState {
+        match self.core.machine().map(|machine| machine.is_running()) {
+            Err(_) => RunState::Idle,
+            Ok(true) => RunState::Running,
+            Ok(false) => RunState::Paused,
+        }
+    }
+
+    /// Changes the configuration of a VM that has not started, unless the result is invalid.
+    pub fn configure(&self, change: impl FnOnce(&mut VmConfig)) -> Result<()> {
+        let _turn = self.core.idle_turn("a change of configuration")?;
+        let mut config = self.config();
+        change(&mut config);
+        config.validate()?;
+        config.boot.iter().try_for_each(|boot| BootImages::open(boot).map(drop))?;
+        config
+            .drives
+            .iter()
+            .try_for_each(|drive| Disk::open(&drive.path, drive.read_only).map(drop))?;
+        self.core.state.lock().config = config;
+        Ok(())
+    }
+
+    /// Boots the VM. If that fails, nothing is left of the attempt.
+    pub fn start(&self) -> Result<()> {
+        let (turn, config) = (self.core.idle_turn("the start of the VM")?, self.config());
+        let machine = Machine::boot(&config, &self.core.host)?;
+        machine.resume()?;
+        turn.install(machine.into(), config);
+        self.core.state.lock().reception = None;
+        Ok(())
+    }
+
+    /// Stops the vCPUs and devices. The guest's clocks go on.
+    pub fn pause(&self) -> Result<()> {
+        let _turn = self.core.turn("a pause")?;
+        self.core.machine()?.pause();
+        Ok(())
+    }
+
+    /// Lets a paused VM go on.
+    pub fn resume(&self) -> Result<()> {
+        let _turn = self.core.turn("a resumption")?;
+        self.core.machine()?.resume()
+    }
+
+    /// Asks the guest to shut down.
+    pub fn press_power_button(&self) -> Result<()> {
+        let _turn = self.core.turn("a press of the power button")?;
+        self.core.machine().map(|machine| machine.board.power.press_button())
+    }
+
+    /// Restarts the VM without asking the guest. Its RAM is cleared.
+    pub fn reset(&self) -> Result<()> {
+        let _turn = self.core.turn("a reset")?;
+        self.restart(&*self.core.machine()?)
+    }
+
+    fn restart(&self, machine: &Machine) -> Result<()> {
+        let (config, was_running) = (self.config(), machine.is_running());
+        config.boot.iter().try_for_each(|boot| BootImages::open(boot).map(drop))?;
+        machine.reset(&config)?;
+        machine.claim_disks(was_running)
+    }
+
+    /// The settings and the state of the VM's remote memory.
+    pub fn remote_memory(&self) -> Result<MemoryReport> {
+        let pager = self.core.machine().ok().and_then(|machine| machine.ram.pager.clone());
+        Ok(MemoryReport::new(self.config().remote_memory.ok_or(Error::LocalRam)?, pager.as_deref()))
+    }
+
+    /// Changes how a running VM's memory is cached.
+    pub fn change_remote_memory(&self, change: RemoteMemoryChange) -> Result<()> {
+        let _turn = self.core.turn("a change to remote memory")?;
+        let pager = self.core.machine()?.ram.pager.clone().ok_or(Error::LocalRam)?;
+        let remote = self.config().remote_memory.ok_or(Error::LocalRam)?.changed(change)?;
+        pager.configure(remote.pager_settings())?;
+        self.core.state.lock().config.remote_memory = Some(remote);
+        Ok(())
+    }
+
+    /// The guest's RAM if it is local, for experiments that page it by other means.
+    pub fn local_ram(&self) -> Option<Arc<Region>> {
+        let machine = self.core.machine().ok()?;
+        machine.ram.pager.is_none().then(|| machine.ram.region.clone())
+    }
+
+    /// Saves the paused VM in two files.
+    pub fn create_snapshot(&self, state: &Path, memory: &Path) -> Result<()> {
+        let (_turn, machine) = (self.core.turn("a snapshot")?, self.core.machine()?);
+        if machine.is_running() {
+            return Err(Error::NotPaused);
+        }
+        Snapshot::create(&machine, self.config(), state, memory)
+    }
+
+    /// Takes the VM from a snapshot. Its RAM goes onto bricks if remote memory has been configured.
+    pub fn load_snapshot(
+        &self,
+        state: &Path,
+        memory: &Path,
+        overrides: &Overrides,
+        run: bool,
+    ) -> Result<()> {
+        let turn = self.core.idle_turn("the loading of a snapshot")?;
+        let mut snapshot = Snapshot::open(state)?;
+        snapshot.manifest.config.remote_memory = self.config().remote_memory;
+        overrides.apply(&mut snapshot.manifest.config)?;
+        let machine = snapshot.restore(memory, &self.core.host)?;
+        machine.claim_disks(run)?;
+        turn.install(machine.into(), snapshot.manifest.config);
+        self.core.state.lock().reception = None;
+        Ok(())
+    }
+
+    /// Listens at `url` until a VM has arrived.
+    pub fn receive_migration(&self, url: &Endpoint, overrides: Overrides) -> Result<()> {
+        let _turn = self.core.idle_turn("preparation for a migration")?;
+        // The port may be the one that it listens at already.
+        self.core.state.lock().reception = None;
+        let reception = Reception::start(&self.core, url, overrides)?;
+        let mut state = self.core.state.lock();
+        (state.reception, state.migration) = (Some(reception), None);
+        Ok(())
+    }
+
+    /// Starts to move the VM. [`Self::migration`] tells how that goes.
+    pub fn send_migration(&self, request: MigrationRequest) -> Result<()> {
+        migration::send(
+            self.core.turn("a migration")?,
+            self.core.machine()?,
+            self.config(),
+            request,
+        )
+    }
+
+    /// The last migration, in either direction.
+    pub fn migration(&self) -> MigrationReport {
+        let state = self.core.state.lock();
+        let report = state.migration.as_ref().map(|progress| progress.report()).unwrap_or_default();
+        MigrationReport {
+            listen: state.reception.as_ref().map(|it| it.endpoint().clone()),
+            ..report
+        }
+    }
+
+    /// Gives up the migration that is active, or else stops listening for one.
+    pub fn cancel_migration(&self) -> Result<()> {
+        let mut state = self.core.state.lock();
+        match state.migration.clone().filter(|progress| progress.is_active()) {
+            Some(progress) => progress.cancel(),
+            None => state.reception.take().map(drop).ok_or(MigrationError::NoneActive),
+        }
+        .map_err(Error::from)
+    }
+
+    /// Makes [`Self::run`] return.
+    pub fn quit(&self) {
+        let _ = self.cancel_migration();
+        self.core.begin_quitting();
+        let _ = self.core.host.events.send(Event::Quit);
+    }
+
+    /// Reboots the guest when it asks for that. Returns when it has powered off or crashed, or
+    /// after [`Self::quit`]; its segments have been given back by then.
+    pub fn run(&self) -> Result<()> {
+        let events = self.events.lock();
+        let outcome = loop {
+            let Ok(Event::Stop) = events.recv() else { break Ok(()) };
+            // During a migration the request travels with the VM.
+            let (Some(_turn), Ok(machine)) = (self.core.next_turn(), self.core.machine()) else {
+                continue;
+            };
+            let stop = machine.vm.stop.lock().clone();
+            match (stop, self.config().on_reboot) {
+                (None, _) => {}
+                (Some(Stop::Reset), OnReboot::Restart) => {
+                    log::info!("the guest reboots");
+                    std::thread::sleep(REBOOT_DELAY);
+                    if let Err(error) = self.restart(&machine) {
+                        break Err(error);
+                    }
+                }
+                (Some(Stop::Crash(cause)), _) => break Err(Error::Crashed(cause)),
+                (Some(Stop::Reset | Stop::PowerOff), _) => break Ok(()),
+            }
+        };
+        // A source that is still handing pages over gets the time to finish.
+        let _turn = self.core.last_turn();
+        self.core.state.lock().reception = None;
+        self.core.machine().iter().for_each(|machine| machine.ram.release());
+        outcome
+    }
+}

@@ -1,0 +1,29 @@
+//! A probe guest for the tests of this crate.
+
+use std::io;
+
+use images::Probe;
+use tempfile::TempDir;
+
+use crate::monitor::Host;
+use crate::{BootSource, Console, Settings, VmConfig};
+
+pub(crate) struct Rig {
+    pub(crate) config: VmConfig,
+    pub(crate) host: Host,
+    pub(crate) console: images::Console,
+    _folder: TempDir,
+}
+
+impl Rig {
+    pub(crate) fn new() -> Self {
+        let folder = tempfile::tempdir().unwrap();
+        let boot =
+            BootSource { kernel: Probe::install(folder.path()).unwrap(), ..BootSource::default() };
+        let config =
+            VmConfig { boot: Some(boot), memory_mib: 8, entropy: true, ..VmConfig::default() };
+        let ((input, typed), (shown, output)) = (io::pipe().unwrap(), io::pipe().unwrap());
+        let (host, _) = Host::new(Settings::default(), Console::new(input, output).unwrap());
+        Self { config, host, console: images::Console::new(typed, shown), _folder: folder }
+    }
+}

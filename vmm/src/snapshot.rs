@@ -1,0 +1,193 @@
+//! A paused machine in two files.
+//!
+//! The memory file is guest RAM without the 32-bit hole, sparse where that is zeros. The state file
+//! is `brickSNP`, a 32-bit version, a [`Snapshot`] in CBOR, and a CRC-32 of all that; numbers are
+//! little-endian.
+
+use std::fs::{self, File};
+use std::io::{self, Read, Write};
+use std::os::unix::fs::FileExt;
+use std::path::{self, Path, PathBuf};
+
+use remote_mem::net::{decode, encode};
+use remote_mem::{PAGE_SIZE, PageBuf, is_zero};
+use serde::{Deserialize, Serialize};
+use tempfile::NamedTempFile;
+
+use crate::machine::{Machine, MachineState, Manifest};
+use crate::monitor::Host;
+use crate::{Result, VmConfig};
+
+const MAGIC: [u8; 8] = *b"brickSNP";
+const VERSION: u32 = 1;
+const MAX_STATE: u64 = 8 << 20;
+/// RAM is whole MiB.
+const CHUNK_PAGES: usize = 256;
+
+/// Why a snapshot cannot be made or used.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "the messages say it")]
+pub enum SnapshotError {
+    #[error("cannot write the snapshot file {path:?}: {cause}")]
+    Write { path: PathBuf, cause: io::Error },
+    #[error("cannot read the snapshot file {path:?}: {cause}")]
+    Read { path: PathBuf, cause: io::Error },
+    #[error(
+        "{0:?} is not the state file of a brickvm snapshot; those of other VMMs cannot be loaded"
+    )]
+    Foreign(PathBuf),
+    #[error(
+        "the snapshot has format version {0}, and this program knows {VERSION}; use a later brickvm"
+    )]
+    Version(u32),
+    #[error("the snapshot file {path:?} is damaged or truncated: {cause}")]
+    Damaged { path: PathBuf, cause: String },
+}
+
+fn damaged(path: &Path, cause: impl ToString) -> SnapshotError {
+    SnapshotError::Damaged { path: path.to_owned(), cause: cause.to_string() }
+}
+
+fn writing(path: &Path) -> impl Fn(io::Error) -> SnapshotError {
+    |cause| SnapshotError::Write { path: path.to_owned(), cause }
+}
+
+fn reading(path: &Path) -> impl Fn(io::Error) -> SnapshotError {
+    |cause| SnapshotError::Read { path: path.to_owned(), cause }
+}
+
+fn regular(path: &Path) -> io::Result<&Path> {
+    fs::metadata(path)?
+        .is_file()
+        .then_some(path)
+        .ok_or(io::Error::other("it is not a regular file"))
+}
+
+/// A file that takes its name only once it is complete and durable.
+struct Pending {
+    file: NamedTempFile,
+    target: PathBuf,
+}
+
+impl Pending {
+    fn new(path: &Path) -> io::Result<Self> {
+        let target =
+            if path.exists() { regular(path)?.canonicalize()? } else { path::absolute(path)? };
+        let (Some(folder), Some(name)) = (target.parent(), target.file_name()) else {
+            return Err(io::ErrorKind::InvalidFilename.into());
+        };
+        let folder = folder.canonicalize()?;
+        Ok(Self { file: NamedTempFile::new_in(&folder)?, target: folder.join(name) })
+    }
+
+    fn publish(self) -> io::Result<()> {
+        self.file.persist(&self.target)?;
+        self.target.parent().map_or(Ok(()), |folder| File::open(folder)?.sync_all())
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Snapshot {
+    pub(crate) manifest: Manifest,
+    state: MachineState,
+    memory_crc32: u32,
+}
+
+impl Snapshot {
+    /// Saves `machine`, which is paused. If that fails, earlier files of these names are unharmed.
+    pub(crate) fn create(
+        machine: &Machine,
+        config: VmConfig,
+        state_path: &Path,
+        memory_path: &Path,
+    ) -> Result<()> {
+        let mut state_file = Pending::new(state_path).map_err(writing(state_path))?;
+        let memory_file = Pending::new(memory_path).map_err(writing(memory_path))?;
+        if state_file.target == memory_file.target {
+            return Err(writing(memory_path)(io::Error::other(
+                "state and memory need a file each",
+            ))
+            .into());
+        }
+        machine.publish_disks()?;
+        let state = machine.save()?;
+        let memory_crc32 = write_memory(machine, memory_file.file.as_file(), memory_path)?;
+        // Where RAM lives is for the VMM that loads it to say.
+        let manifest = machine.manifest(VmConfig { remote_memory: None, ..config });
+        let body = encode(&Self { manifest, state, memory_crc32 });
+        let mut bytes = [&MAGIC[..], &VERSION.to_le_bytes(), &body].concat();
+        bytes.extend(crc32fast::hash(&bytes).to_le_bytes());
+        let written =
+            state_file.file.write_all(&bytes).and_then(|()| state_file.file.as_file().sync_all());
+        written.map_err(writing(state_path))?;
+        memory_file.publish().map_err(writing(memory_path))?;
+        Ok(state_file.publish().map_err(writing(state_path))?)
+    }
+
+    pub(crate) fn open(path: &Path) -> std::result::Result<Self, SnapshotError> {
+        let mut bytes = Vec::new();
+        let read = regular(path)
+            .and_then(File::open)
+            .and_then(|file| file.take(MAX_STATE).read_to_end(&mut bytes));
+        read.map_err(reading(path))?;
+        let rest =
+            bytes.strip_prefix(&MAGIC).ok_or_else(|| SnapshotError::Foreign(path.to_owned()))?;
+        let parts = rest
+            .split_first_chunk()
+            .and_then(|(version, rest)| Some((version, rest.split_last_chunk()?)));
+        let intact = |checksum: [u8; 4]| {
+            crc32fast::hash(&bytes[..bytes.len() - 4]).to_le_bytes() == checksum
+        };
+        let Some((version, (body, _))) = parts.filter(|(_, (_, checksum))| intact(**checksum))
+        else {
+            return Err(damaged(path, "its checksum is wrong"));
+        };
+        match u32::from_le_bytes(*version) {
+            VERSION => decode(body).map_err(|cause| damaged(path, cause)),
+            other => Err(SnapshotError::Version(other)),
+        }
+    }
+
+    /// Builds the machine, paused. All of its memory is checked before any is used.
+    pub(crate) fn restore(&self, path: &Path, host: &Host) -> Result<Machine> {
+        let mut file = regular(path).and_then(File::open).map_err(reading(path))?;
+        let (found, size) =
+            (file.metadata().map_err(reading(path))?.len(), self.manifest.config.memory_size());
+        if found != size as u64 {
+            return Err(
+                damaged(path, format!("it has {found} bytes, and the guest has {size}")).into()
+            );
+        }
+        let machine = Machine::rebuild(&self.manifest, None, host)?;
+        let (mut checksum, mut pages) =
+            (crc32fast::Hasher::new(), vec![[0; PAGE_SIZE]; CHUNK_PAGES]);
+        for first in (0..machine.ram.region.pages()).step_by(CHUNK_PAGES) {
+            file.read_exact(pages.as_flattened_mut()).map_err(reading(path))?;
+            checksum.update(pages.as_flattened());
+            machine.ram.preload(first, &pages)?;
+        }
+        if checksum.finalize() != self.memory_crc32 {
+            return Err(damaged(path, "its checksum is not the one in the state file").into());
+        }
+        machine.restore(&self.state).map(|()| machine)
+    }
+}
+
+/// Returns the checksum.
+fn write_memory(machine: &Machine, file: &File, path: &Path) -> Result<u32> {
+    let (mut checksum, mut pages) = (crc32fast::Hasher::new(), vec![[0; PAGE_SIZE]; CHUNK_PAGES]);
+    let mut offset = 0;
+    for first in (0..machine.ram.region.pages()).step_by(CHUNK_PAGES) {
+        machine.ram.read(first, &mut pages)?;
+        checksum.update(pages.as_flattened());
+        for run in pages.chunk_by(|a: &PageBuf, b| is_zero(a) == is_zero(b)) {
+            if !is_zero(&run[0]) {
+                file.write_all_at(run.as_flattened(), offset).map_err(writing(path))?;
+            }
+            offset += size_of_val(run) as u64;
+        }
+    }
+    file.set_len(offset).and_then(|()| file.sync_all()).map_err(writing(path))?;
+    Ok(checksum.finalize())
+}

@@ -1,0 +1,232 @@
+//! Loads a kernel and its initrd, and tells it what it needs by Linux's boot protocol or by PVH.
+
+use std::fs::{self, File};
+use std::io;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+
+use devices::Memory;
+use linux_loader::loader::bootparam::{XLF_KERNEL_64, boot_e820_entry, boot_params, setup_header};
+use linux_loader::loader::elf::start_info::{
+    hvm_memmap_table_entry, hvm_modlist_entry, hvm_start_info,
+};
+use linux_loader::loader::{BzImage, Elf, KernelLoader, PvhBootCapability};
+use vm_memory::{ByteValued, Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryRegion};
+
+use super::entry::Entry;
+use super::{acpi, low};
+use crate::kvm::Vcpu;
+use crate::{BootSource, Result};
+
+const MAX_COMMAND_LINE: usize = 2047;
+const RAM: u32 = 1;
+const RESERVED: u32 = 2;
+
+/// Why a kernel cannot be started.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "the messages say it")]
+pub enum BootError {
+    #[error("cannot read the {role} {path:?}: {cause}; check its path and permissions")]
+    Unreadable { role: &'static str, path: PathBuf, cause: io::Error },
+    #[error(
+        "{0:?} is not a kernel for x86-64; give a bzImage (such as /boot/vmlinuz-*) or an \
+         uncompressed ELF (vmlinux)"
+    )]
+    NotAKernel(PathBuf),
+    #[error(
+        "cannot load the kernel {path:?}: {cause}; either the file is damaged, or it does not fit \
+         and the VM needs more memory"
+    )]
+    Damaged { path: PathBuf, cause: String },
+    #[error("the kernel and its initrd need {0} MiB just to be loaded; give the VM more memory")]
+    TooLarge(u64),
+    #[error(
+        "the kernel's command line must be at most {MAX_COMMAND_LINE} bytes, with no NUL in it"
+    )]
+    CommandLine,
+}
+
+/// The open files of a [`BootSource`].
+pub(crate) struct BootImages<'a> {
+    source: &'a BootSource,
+    kernel: File,
+    is_elf: bool,
+    initrd: Option<(File, u64)>,
+}
+
+fn unreadable(role: &'static str, path: &Path) -> impl Fn(io::Error) -> BootError {
+    move |cause| BootError::Unreadable { role, path: path.to_owned(), cause }
+}
+
+fn open(role: &'static str, path: &Path) -> std::result::Result<(File, u64), BootError> {
+    let open = |about: fs::Metadata| match about.is_file() {
+        true => Ok((File::open(path)?, about.len())),
+        false => Err(io::Error::other("it is not a file")),
+    };
+    fs::metadata(path).and_then(open).map_err(unreadable(role, path))
+}
+
+/// A kernel in guest memory.
+struct Loaded {
+    entry: Entry,
+    header: setup_header,
+    /// Of all that it takes once it has unpacked itself.
+    end: u64,
+}
+
+impl<'a> BootImages<'a> {
+    pub(crate) fn open(source: &'a BootSource) -> Result<Self> {
+        let (kernel, _) = open("kernel", &source.kernel)?;
+        let holds = |offset, expected: &[u8]| {
+            let mut found = vec![0; expected.len()];
+            kernel.read_exact_at(&mut found, offset).is_ok() && found == expected
+        };
+        // The class is 64 bits, and the machine x86-64.
+        let is_elf = holds(0, b"\x7fELF\x02") && holds(18, &[62, 0]);
+        if !is_elf && !holds(0x202, b"HdrS") {
+            return Err(BootError::NotAKernel(source.kernel.clone()).into());
+        }
+        let initrd = source.initrd.as_ref().map(|path| open("initrd", path)).transpose()?;
+        Ok(Self { source, kernel, is_elf, initrd })
+    }
+
+    /// Fills `memory`, and points the first of `vcpus` at the kernel.
+    pub(crate) fn load(
+        mut self,
+        memory: &Memory,
+        command_line: &str,
+        vcpus: u32,
+        first: &Vcpu,
+    ) -> Result<()> {
+        if command_line.len() > MAX_COMMAND_LINE || command_line.contains('\0') {
+            return Err(BootError::CommandLine.into());
+        }
+        let kernel = self.load_kernel(memory)?;
+        let initrd = self.load_initrd(memory, &kernel)?;
+        let info = match kernel.entry {
+            Entry::Pvh(_) => start_info(memory, initrd),
+            Entry::Linux(_) => zero_page(memory, initrd, kernel.header),
+        };
+        let structures = [
+            (low::BOOT_INFO, info),
+            (low::COMMAND_LINE.into(), [command_line.as_bytes(), &[0]].concat()),
+            (low::ACPI, acpi::tables(vcpus)),
+        ];
+        for (address, bytes) in structures.into_iter().chain(kernel.entry.tables()) {
+            memory.write_slice(&bytes, GuestAddress(address)).expect("every VM has its first MiB");
+        }
+        kernel.entry.point(first)
+    }
+
+    fn load_kernel(&mut self, memory: &Memory) -> std::result::Result<Loaded, BootError> {
+        let path = &self.source.kernel;
+        let damaged = |cause: String| BootError::Damaged { path: path.clone(), cause };
+        let loader = if self.is_elf { Elf::load } else { BzImage::load };
+        let loaded = loader(memory, None, &mut self.kernel, Some(GuestAddress(low::END)));
+        let loaded = loaded.map_err(|error| damaged(error.to_string()))?;
+        let start = loaded.kernel_load.0;
+        let Some(header) = loaded.setup_header else {
+            let entry = match loaded.pvh_boot_cap {
+                PvhBootCapability::PvhEntryPresent(address) => Entry::Pvh(address.0),
+                _ => Entry::Linux(start),
+            };
+            let header = setup_header { initrd_addr_max: u32::MAX, ..setup_header::default() };
+            return Ok(Loaded { entry, header, end: loaded.kernel_end });
+        };
+        if header.version < 0x20c || header.xloadflags & XLF_KERNEL_64 == 0 {
+            return Err(BootError::NotAKernel(path.clone()));
+        }
+        // The size is rounded up to 16 bytes.
+        if (loaded.kernel_end - start).div_ceil(16) < header.syssize.into() {
+            return Err(damaged("it is shorter than its header says".into()));
+        }
+        let unpacked = start.max(header.pref_address).saturating_add(header.init_size.into());
+        Ok(Loaded {
+            entry: Entry::Linux(start + 0x200),
+            header,
+            end: loaded.kernel_end.max(unpacked),
+        })
+    }
+
+    /// Puts the initrd as high as the kernel allows, and returns where.
+    fn load_initrd(
+        &mut self,
+        memory: &Memory,
+        kernel: &Loaded,
+    ) -> std::result::Result<Range<u64>, BootError> {
+        let low_ram = memory.iter().next().map_or(0, GuestMemoryRegion::len);
+        let top = low_ram.min(u64::from(kernel.header.initrd_addr_max) + 1);
+        let size = self.initrd.as_ref().map_or(0, |(_, size)| *size);
+        let start =
+            top.checked_sub(size).map(|start| start & !0xfff).filter(|start| *start >= kernel.end);
+        let start =
+            start.ok_or(BootError::TooLarge(kernel.end.saturating_add(size).div_ceil(1 << 20)))?;
+        let (Some((file, _)), Some(path)) = (&mut self.initrd, &self.source.initrd) else {
+            return Ok(0..0);
+        };
+        let read =
+            memory.read_exact_volatile_from(GuestAddress(start), file, narrow(size) as usize);
+        read.map_err(io::Error::other).map_err(unreadable("initrd", path))?;
+        Ok(start..start + size)
+    }
+}
+
+fn narrow(value: u64) -> u32 {
+    value.try_into().expect("it is below the 32-bit hole")
+}
+
+/// The address, size and type of each range of memory.
+fn memory_map(memory: &Memory) -> Vec<(u64, u64, u32)> {
+    let ram = memory.iter().map(|range| {
+        let start = range.start_addr().0.max(low::END);
+        (start, range.last_addr().0 + 1 - start, RAM)
+    });
+    [(0, low::RAM_END, RAM), (low::ACPI, low::END - low::ACPI, RESERVED)]
+        .into_iter()
+        .chain(ram)
+        .collect()
+}
+
+fn zero_page(memory: &Memory, initrd: Range<u64>, mut hdr: setup_header) -> Vec<u8> {
+    const UNKNOWN_LOADER: u8 = 0xff;
+    hdr.type_of_loader = UNKNOWN_LOADER;
+    hdr.cmd_line_ptr = low::COMMAND_LINE;
+    (hdr.ramdisk_image, hdr.ramdisk_size) =
+        (narrow(initrd.start), narrow(initrd.end - initrd.start));
+    let mut params = boot_params { hdr, acpi_rsdp_addr: low::ACPI, ..boot_params::default() };
+    for (addr, size, r#type) in memory_map(memory) {
+        params.e820_table[usize::from(params.e820_entries)] =
+            boot_e820_entry { addr, size, r#type };
+        params.e820_entries += 1;
+    }
+    params.as_slice().to_vec()
+}
+
+/// PVH's start info, followed by its one module and its memory map.
+fn start_info(memory: &Memory, initrd: Range<u64>) -> Vec<u8> {
+    let map = memory_map(memory);
+    let module = hvm_modlist_entry {
+        paddr: initrd.start,
+        size: initrd.end - initrd.start,
+        ..Default::default()
+    };
+    let modlist_paddr = low::BOOT_INFO + size_of::<hvm_start_info>() as u64;
+    let info = hvm_start_info {
+        magic: 0x336e_c578,
+        version: 1,
+        nr_modules: (!initrd.is_empty()).into(),
+        modlist_paddr,
+        cmdline_paddr: low::COMMAND_LINE.into(),
+        rsdp_paddr: low::ACPI,
+        memmap_paddr: modlist_paddr + size_of_val(&module) as u64,
+        memmap_entries: narrow(map.len() as u64),
+        ..Default::default()
+    };
+    let mut bytes = [info.as_slice(), module.as_slice()].concat();
+    for (addr, size, type_) in map {
+        bytes.extend(hvm_memmap_table_entry { addr, size, type_, reserved: 0 }.as_slice());
+    }
+    bytes
+}

@@ -1,0 +1,88 @@
+//! Which model-specific registers make up a vCPU's state, and in what order they are restored.
+
+use kvm_bindings::{KVM_MAX_MSR_ENTRIES, Msrs, kvm_msr_entry};
+use kvm_ioctls::Kvm;
+
+use crate::kvm::Vcpu;
+use crate::{Error, Result};
+
+pub(super) const TSC: u32 = 0x10;
+const MTRR_DEFAULT_TYPE: u32 = 0x2ff;
+const TSC_DEADLINE: u32 = 0x6e0;
+const ASYNC_PF_ENABLE: u32 = 0x4b56_4d02;
+
+/// An index and a value.
+pub(super) type Msr = (u32, u64);
+
+fn batch(msrs: impl Iterator<Item = Msr>) -> Msrs {
+    let entries: Vec<_> =
+        msrs.map(|(index, data)| kvm_msr_entry { index, data, reserved: 0 }).collect();
+    Msrs::from_entries(&entries).expect("a batch is small enough")
+}
+
+/// KVM stops at the first register that it refuses, and says how many it did.
+fn complete(done: std::result::Result<usize, kvm_ioctls::Error>, batch: &Msrs) -> Result<()> {
+    let refused = batch.as_slice().get(done.map_err(Error::system("access MSRs"))?);
+    let error =
+        |msr: &kvm_msr_entry| std::io::Error::other(format!("KVM refuses {:#x}", msr.index));
+    refused.map_or(Ok(()), |msr| Err(Error::system("access MSRs")(error(msr))))
+}
+
+pub(super) fn read(vcpu: &Vcpu, indices: &[u32]) -> Result<Vec<Msr>> {
+    let mut msrs = Vec::with_capacity(indices.len());
+    for indices in indices.chunks(KVM_MAX_MSR_ENTRIES - 1) {
+        let mut batch = batch(indices.iter().map(|index| (*index, 0)));
+        complete(vcpu.fd.get_msrs(&mut batch), &batch)?;
+        msrs.extend(batch.as_slice().iter().map(|msr| (msr.index, msr.data)));
+    }
+    Ok(msrs)
+}
+
+fn write(vcpu: &Vcpu, msrs: &[Msr]) -> Result<()> {
+    let mut batches = msrs.chunks(KVM_MAX_MSR_ENTRIES - 1).map(|msrs| batch(msrs.iter().copied()));
+    batches.try_for_each(|batch| complete(vcpu.fd.set_msrs(&batch), &batch))
+}
+
+/// The registers that this host's KVM has for a vCPU with our CPUID.
+pub(crate) struct MsrList(Vec<u32>);
+
+impl MsrList {
+    /// Tries them on `vcpu`, which has its CPUID and has not run.
+    pub(crate) fn probe(kvm: &Kvm, vcpu: &Vcpu) -> Result<Self> {
+        let listed = kvm.get_msr_index_list().map_err(Error::system("list the MSRs"))?;
+        // KVM's list lacks the MTRRs, PAT and the machine-check banks, and may lack some of its own.
+        let unlisted = [
+            0x200..0x210,
+            0x250..0x270,
+            0x277..0x2a0,
+            0x2ff..0x300,
+            0x400..0x480,
+            0x4b56_4d00..0x4b56_4e00,
+        ];
+        let mut indices: Vec<_> =
+            unlisted.into_iter().flatten().chain(listed.as_slice().iter().copied()).collect();
+        // The TSC is set by its offset. The others are aliases of kvmclock's, VMX's, and Hyper-V's.
+        indices
+            .retain(|index| !matches!(index, TSC..=0x12 | 0x480..0x4a0 | 0x4000_0000..0x4000_1000));
+        // These two depend on others: the timer on the TSC, and the faults on their vector.
+        indices.sort_by_key(|index| (matches!(*index, TSC_DEADLINE | ASYNC_PF_ENABLE), *index));
+        indices.dedup();
+        indices.retain(|index| read(vcpu, &[*index]).and_then(|msrs| write(vcpu, &msrs)).is_ok());
+        Ok(Self(indices))
+    }
+
+    /// Does what firmware would: it makes memory cacheable.
+    pub(crate) fn initialise(vcpu: &Vcpu) -> Result<()> {
+        write(vcpu, &[(MTRR_DEFAULT_TYPE, 0x806)])
+    }
+
+    pub(super) fn save(&self, vcpu: &Vcpu) -> Result<Vec<Msr>> {
+        read(vcpu, &self.0)
+    }
+
+    /// A register that this host lacks is an error, unless the guest left it at zero.
+    pub(super) fn restore(&self, vcpu: &Vcpu, saved: &[Msr]) -> Result<()> {
+        let matters = |(index, value): &Msr| *value != 0 || self.0.contains(index);
+        write(vcpu, &saved.iter().copied().filter(matters).collect::<Vec<_>>())
+    }
+}

@@ -1,0 +1,139 @@
+//! All that KVM holds of a stopped guest. The order of the calls matters, both ways.
+
+use std::io;
+use std::ops::Deref;
+
+use kvm_bindings::{
+    KVM_IRQCHIP_IOAPIC, KVM_IRQCHIP_PIC_MASTER, KVM_IRQCHIP_PIC_SLAVE, kvm_clock_data,
+    kvm_debugregs, kvm_irqchip, kvm_lapic_state, kvm_mp_state, kvm_pit_state2, kvm_regs, kvm_sregs,
+    kvm_vcpu_events, kvm_xcrs, kvm_xsave,
+};
+use kvm_ioctls::VmFd;
+use serde::{Deserialize, Serialize};
+
+use super::msrs::{self, Msr, MsrList};
+use crate::kvm::Vcpu;
+use crate::{Error, Result};
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct KvmState {
+    pub(crate) vcpus: Vec<VcpuState>,
+    /// The first vCPU's.
+    tsc: u64,
+    /// kvmclock, in nanoseconds. Like the TSC it goes on from here, as if no time had passed.
+    clock: u64,
+    pit: kvm_pit_state2,
+    irqchips: [kvm_irqchip; 3],
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct VcpuState {
+    mp_state: kvm_mp_state,
+    regs: kvm_regs,
+    sregs: kvm_sregs,
+    xsave: kvm_xsave,
+    xcrs: kvm_xcrs,
+    debug_regs: kvm_debugregs,
+    lapic: kvm_lapic_state,
+    /// How far its TSC is ahead of the first vCPU's: 0, unless the guest has set it.
+    tsc_skew: u64,
+    pub(crate) msrs: Vec<Msr>,
+    events: kvm_vcpu_events,
+}
+
+fn saving(cause: impl Into<io::Error>) -> Error {
+    Error::system("save KVM's state")(cause)
+}
+
+fn restoring<E: Into<io::Error>>(part: &str) -> impl Fn(E) -> Error {
+    move |cause| Error::restore(part, cause.into())
+}
+
+impl VcpuState {
+    fn save(vcpu: &Vcpu, list: &MsrList, first_offset: u64) -> Result<Self> {
+        let fd = &vcpu.fd;
+        Ok(Self {
+            // First, because it takes pending INITs and SIPIs, which changes all the rest.
+            mp_state: fd.get_mp_state().map_err(saving)?,
+            regs: fd.get_regs().map_err(saving)?,
+            sregs: fd.get_sregs().map_err(saving)?,
+            xsave: fd.get_xsave().map_err(saving)?,
+            xcrs: fd.get_xcrs().map_err(saving)?,
+            debug_regs: fd.get_debug_regs().map_err(saving)?,
+            lapic: fd.get_lapic().map_err(saving)?,
+            tsc_skew: vcpu.tsc_offset().map_err(saving)?.wrapping_sub(first_offset),
+            msrs: list.save(vcpu)?,
+            events: fd.get_vcpu_events().map_err(saving)?,
+        })
+    }
+
+    fn restore(&self, vcpu: &Vcpu, list: &MsrList, first_offset: u64) -> Result<()> {
+        let fd = &vcpu.fd;
+        vcpu.set_tsc_offset(first_offset.wrapping_add(self.tsc_skew))
+            .map_err(restoring("the TSC"))?;
+        fd.set_mp_state(self.mp_state).map_err(restoring("a vCPU's run state"))?;
+        fd.set_regs(&self.regs).map_err(restoring("the registers"))?;
+        fd.set_sregs(&self.sregs).map_err(restoring("the system registers"))?;
+        vcpu.set_xsave(&self.xsave).map_err(restoring("the vector registers"))?;
+        fd.set_xcrs(&self.xcrs).map_err(restoring("XCR0"))?;
+        fd.set_debug_regs(&self.debug_regs).map_err(restoring("the debug registers"))?;
+        // Before the MSRs, or the deadline timer is lost.
+        fd.set_lapic(&self.lapic).map_err(restoring("a local APIC"))?;
+        list.restore(vcpu, &self.msrs)?;
+        // Last, because setting the registers clears pending exceptions.
+        fd.set_vcpu_events(&self.events).map_err(restoring("pending events"))
+    }
+}
+
+/// A vCPU's TSC, and its offset from the host's.
+fn tsc(vcpu: &Vcpu) -> Result<(u64, u64)> {
+    Ok((msrs::read(vcpu, &[msrs::TSC])?[0].1, vcpu.tsc_offset().map_err(saving)?))
+}
+
+impl KvmState {
+    pub(crate) fn save(
+        vm: &VmFd,
+        vcpus: &[impl Deref<Target = Vcpu>],
+        list: &MsrList,
+    ) -> Result<Self> {
+        let ((tsc, offset), clock) = (tsc(&vcpus[0])?, vm.get_clock().map_err(saving)?.clock);
+        let vcpus =
+            vcpus.iter().map(|vcpu| VcpuState::save(vcpu, list, offset)).collect::<Result<_>>()?;
+        let chips = [KVM_IRQCHIP_PIC_MASTER, KVM_IRQCHIP_PIC_SLAVE, KVM_IRQCHIP_IOAPIC];
+        let mut irqchips = chips.map(|chip_id| kvm_irqchip { chip_id, ..Default::default() });
+        irqchips.iter_mut().try_for_each(|chip| vm.get_irqchip(chip)).map_err(saving)?;
+        Ok(Self { vcpus, tsc, clock, pit: vm.get_pit2().map_err(saving)?, irqchips })
+    }
+
+    pub(crate) fn restore(
+        &self,
+        vm: &VmFd,
+        vcpus: &[impl Deref<Target = Vcpu>],
+        list: &MsrList,
+    ) -> Result<()> {
+        if self.vcpus.len() != vcpus.len() {
+            return Err(Error::restore("the vCPUs", "the state is of another number of them"));
+        }
+        // Writing the TSC itself would leave it to KVM to guess whether the vCPUs are meant to agree.
+        let (now, offset) = tsc(&vcpus[0])?;
+        let offset = offset.wrapping_add(self.tsc.wrapping_sub(now));
+        self.vcpus
+            .iter()
+            .zip(vcpus)
+            .try_for_each(|(state, vcpu)| state.restore(vcpu, list, offset))?;
+        vm.set_pit2(&self.pit).map_err(restoring("the interval timer"))?;
+        let clock = kvm_clock_data { clock: self.clock, ..Default::default() };
+        vm.set_clock(&clock).map_err(restoring("the clock"))?;
+        self.irqchips
+            .iter()
+            .try_for_each(|chip| vm.set_irqchip(chip))
+            .map_err(restoring("an interrupt controller"))
+    }
+
+    /// Zeroes what changes by itself.
+    #[cfg(test)]
+    pub(crate) fn forget_time(&mut self) {
+        (self.tsc, self.clock) = (0, 0);
+        self.pit.channels.iter_mut().for_each(|channel| channel.count_load_time = 0);
+    }
+}
