@@ -1,0 +1,100 @@
+//! Reads bodies, runs commands, and reports errors as Firecracker does.
+
+use std::sync::Arc;
+
+use axum::Json;
+use axum::body::Bytes;
+use axum::extract::{FromRequest, Request, State};
+use axum::http::StatusCode;
+use axum::response::{IntoResponse, Response};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use utoipa::{IntoResponses, ToSchema};
+use vmm::Vmm;
+
+/// Firecracker's limit.
+pub(crate) const MAX_BODY: usize = 51_200;
+
+pub(crate) type Monitor = State<Arc<Vmm>>;
+pub(crate) type Outcome = Result<StatusCode, Fault>;
+
+/// Why a request was refused.
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub(crate) struct Fault {
+    /// The cause, and what to do about it.
+    pub(crate) fault_message: String,
+}
+
+impl Fault {
+    pub(crate) fn new(cause: impl ToString) -> Self {
+        Self { fault_message: cause.to_string() }
+    }
+}
+
+impl<E: std::error::Error> From<E> for Fault {
+    fn from(error: E) -> Self {
+        Self::new(error)
+    }
+}
+
+impl IntoResponse for Fault {
+    fn into_response(self) -> Response {
+        (StatusCode::BAD_REQUEST, Json(self)).into_response()
+    }
+}
+
+/// The specification's account of an [`Outcome`].
+#[derive(IntoResponses)]
+#[expect(dead_code, reason = "only its description is used")]
+pub(crate) enum Outcomes {
+    /// Done.
+    #[response(status = 204)]
+    Done,
+    /// Refused.
+    #[response(status = 400)]
+    Refused(Fault),
+}
+
+/// Refuses the first of `features` that has been asked for.
+pub(crate) fn refuse<const N: usize>(features: [(&str, bool); N]) -> Result<(), Fault> {
+    let asked = features.into_iter().find(|(_, asked)| *asked);
+    asked.map_or(Ok(()), |(name, _)| Err(Fault::new(format!("{name} is not supported by brickvm"))))
+}
+
+/// Runs a command that may wait, on a thread where it holds up no other request.
+pub(crate) async fn command(
+    State(vmm): Monitor,
+    run: impl FnOnce(&Vmm) -> Result<(), vmm::Error> + Send + 'static,
+) -> Outcome {
+    tokio::task::spawn_blocking(move || run(&vmm)).await??;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+/// A JSON body, whatever its declared type. A field that nobody reads is an error.
+pub(crate) struct Body<T>(pub(crate) T);
+
+impl<S: Send + Sync, T: DeserializeOwned> FromRequest<S> for Body<T> {
+    type Rejection = Fault;
+
+    async fn from_request(request: Request, state: &S) -> Result<Self, Fault> {
+        let too_large = |error| Fault::new(format!("{error}; a body may have {MAX_BODY} bytes"));
+        parse(&Bytes::from_request(request, state).await.map_err(too_large)?).map(Self)
+    }
+}
+
+fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Fault> {
+    let invalid = |cause: &dyn std::fmt::Display| {
+        Fault::new(format!("the request's body is invalid: {cause}"))
+    };
+    let text = str::from_utf8(bytes).map_err(|_| invalid(&"it must be JSON in UTF-8"))?;
+    let mut json = serde_json::Deserializer::from_str(text.trim_start_matches('\u{feff}'));
+    let mut unknown = None;
+    let mut note = |path: serde_ignored::Path| _ = unknown.get_or_insert_with(|| path.to_string());
+    let value =
+        serde_path_to_error::deserialize(serde_ignored::Deserializer::new(&mut json, &mut note));
+    if let Some(field) = unknown {
+        return Err(invalid(&format!("unknown field `{field}`")));
+    }
+    let value = value.map_err(|error| invalid(&error))?;
+    json.end().map(|()| value).map_err(|error| invalid(&error))
+}

@@ -1,0 +1,112 @@
+//! The kernel, the vCPUs and the size of RAM.
+
+use std::path::PathBuf;
+
+use axum::Json;
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+use vmm::{OnReboot, VmConfig};
+
+use crate::exchange::{Body, Fault, Monitor, Outcome, Outcomes, command, refuse};
+
+#[derive(Serialize, Deserialize, ToSchema)]
+pub(super) struct BootSource {
+    /// A bzImage, or an ELF with or without a PVH entry.
+    #[schema(value_type = String)]
+    kernel_image_path: PathBuf,
+    #[schema(value_type = Option<String>)]
+    initrd_path: Option<PathBuf>,
+    /// `console=ttyS0 reboot=k panic=1` if it is left out.
+    boot_args: Option<String>,
+}
+
+impl From<vmm::BootSource> for BootSource {
+    fn from(boot: vmm::BootSource) -> Self {
+        Self {
+            kernel_image_path: boot.kernel,
+            initrd_path: boot.initrd,
+            boot_args: boot.command_line,
+        }
+    }
+}
+
+/// Names the kernel, before the VM starts.
+#[utoipa::path(put, path = "/boot-source", request_body = BootSource, responses(Outcomes))]
+pub(super) async fn put_boot_source(vmm: Monitor, Body(body): Body<BootSource>) -> Outcome {
+    let mut boot = vmm::BootSource::default();
+    (boot.kernel, boot.initrd, boot.command_line) =
+        (body.kernel_image_path, body.initrd_path, body.boot_args);
+    command(vmm, |vmm| vmm.configure(|config| config.boot = Some(boot))).await
+}
+
+#[derive(Serialize, Deserialize, ToSchema)]
+pub(super) struct MachineConfiguration {
+    /// From 1 to 32. PUT needs it.
+    vcpu_count: Option<u32>,
+    /// PUT needs it.
+    mem_size_mib: Option<usize>,
+    /// Only `false`.
+    smt: Option<bool>,
+    /// Only `false`: migration needs no such setting.
+    track_dirty_pages: Option<bool>,
+    /// Only `None`.
+    huge_pages: Option<String>,
+    /// Only `None`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    cpu_template: Option<String>,
+    /// `exit` if it is left out.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    on_reboot: Option<OnReboot>,
+}
+
+impl MachineConfiguration {
+    pub(super) fn of(config: &VmConfig) -> Self {
+        Self {
+            vcpu_count: Some(config.vcpus),
+            mem_size_mib: Some(config.memory_mib),
+            smt: Some(false),
+            track_dirty_pages: Some(false),
+            huge_pages: Some("None".into()),
+            cpu_template: None,
+            on_reboot: Some(config.on_reboot).filter(|action| *action != OnReboot::Exit),
+        }
+    }
+}
+
+/// Tells the vCPUs and the size of RAM.
+#[utoipa::path(get, path = "/machine-config", responses((status = 200, body = MachineConfiguration)))]
+pub(super) async fn get_machine(vmm: Monitor) -> Json<MachineConfiguration> {
+    Json(MachineConfiguration::of(&vmm.config()))
+}
+
+/// Sets the vCPUs and the size of RAM, before the VM starts.
+#[utoipa::path(put, path = "/machine-config", request_body = MachineConfiguration, responses(Outcomes))]
+pub(super) async fn put_machine(
+    vmm: Monitor,
+    Body(mut body): Body<MachineConfiguration>,
+) -> Outcome {
+    if body.vcpu_count.is_none() || body.mem_size_mib.is_none() {
+        return Err(Fault::new(
+            "PUT needs both `vcpu_count` and `mem_size_mib`; PATCH takes either",
+        ));
+    }
+    body.on_reboot.get_or_insert(OnReboot::Exit);
+    patch_machine(vmm, Body(body)).await
+}
+
+/// Changes some of them, before the VM starts.
+#[utoipa::path(patch, path = "/machine-config", request_body = MachineConfiguration, responses(Outcomes))]
+pub(super) async fn patch_machine(vmm: Monitor, Body(body): Body<MachineConfiguration>) -> Outcome {
+    refuse([
+        ("smt", body.smt == Some(true)),
+        ("track_dirty_pages", body.track_dirty_pages == Some(true)),
+        ("huge_pages", body.huge_pages.is_some_and(|kind| kind != "None")),
+        ("cpu_template", body.cpu_template.is_some_and(|name| name != "None")),
+    ])?;
+    let change = move |config: &mut VmConfig| {
+        config.vcpus = body.vcpu_count.unwrap_or(config.vcpus);
+        config.memory_mib = body.mem_size_mib.unwrap_or(config.memory_mib);
+        config.on_reboot = body.on_reboot.unwrap_or(config.on_reboot);
+    };
+    command(vmm, move |vmm| vmm.configure(change)).await
+}

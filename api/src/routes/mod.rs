@@ -1,0 +1,34 @@
+//! One module for each group of routes, with its bodies.
+
+mod devices;
+mod instance;
+mod machine;
+mod memory;
+mod migration;
+mod snapshot;
+
+use std::sync::Arc;
+
+use utoipa_axum::router::OpenApiRouter;
+use utoipa_axum::routes;
+use vmm::Vmm;
+
+pub(crate) fn all() -> OpenApiRouter<Arc<Vmm>> {
+    OpenApiRouter::new()
+        .routes(routes!(instance::describe))
+        .routes(routes!(instance::version))
+        .routes(routes!(instance::act))
+        .routes(routes!(instance::set_state))
+        .routes(routes!(instance::export_config))
+        .routes(routes!(machine::put_boot_source))
+        .routes(routes!(machine::get_machine, machine::put_machine, machine::patch_machine))
+        .routes(routes!(devices::put_drive))
+        .routes(routes!(devices::put_network_interface))
+        .routes(routes!(devices::put_entropy))
+        .routes(routes!(memory::get_memory, memory::put_memory, memory::patch_memory))
+        .routes(routes!(snapshot::create_snapshot))
+        .routes(routes!(snapshot::load_snapshot))
+        .routes(routes!(migration::receive))
+        .routes(routes!(migration::send))
+        .routes(routes!(migration::get_migration, migration::cancel))
+}

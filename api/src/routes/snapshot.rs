@@ -1,0 +1,81 @@
+//! Firecracker's snapshot routes, over brickvm's own files.
+
+use std::path::PathBuf;
+
+use serde::Deserialize;
+use utoipa::ToSchema;
+use vmm::{DriveOverride, NetworkOverride, Overrides};
+
+use crate::exchange::{Body, Fault, Monitor, Outcome, Outcomes, command, refuse};
+
+#[derive(Deserialize, ToSchema)]
+pub(super) struct SnapshotCreateParams {
+    #[schema(value_type = String)]
+    snapshot_path: PathBuf,
+    #[schema(value_type = String)]
+    mem_file_path: PathBuf,
+    /// Only `Full`.
+    snapshot_type: Option<String>,
+}
+
+/// Saves the paused VM in two files.
+#[utoipa::path(put, path = "/snapshot/create", request_body = SnapshotCreateParams, responses(Outcomes))]
+pub(super) async fn create_snapshot(
+    vmm: Monitor,
+    Body(body): Body<SnapshotCreateParams>,
+) -> Outcome {
+    refuse([(
+        "a snapshot_type other than Full",
+        body.snapshot_type.is_some_and(|kind| kind != "Full"),
+    )])?;
+    command(vmm, move |vmm| vmm.create_snapshot(&body.snapshot_path, &body.mem_file_path)).await
+}
+
+#[derive(Deserialize, ToSchema)]
+struct MemoryBackend {
+    /// Only `File`.
+    backend_type: String,
+    #[schema(value_type = String)]
+    backend_path: PathBuf,
+}
+
+#[derive(Deserialize, ToSchema)]
+pub(super) struct SnapshotLoadParams {
+    #[schema(value_type = String)]
+    snapshot_path: PathBuf,
+    /// Either this or `mem_backend`.
+    #[schema(value_type = Option<String>)]
+    mem_file_path: Option<PathBuf>,
+    mem_backend: Option<MemoryBackend>,
+    resume_vm: Option<bool>,
+    network_overrides: Option<Vec<NetworkOverride>>,
+    drive_overrides: Option<Vec<DriveOverride>>,
+    /// Only `false`.
+    track_dirty_pages: Option<bool>,
+    /// Only `false`.
+    enable_diff_snapshots: Option<bool>,
+    /// Only `false`.
+    clock_realtime: Option<bool>,
+}
+
+/// Takes the VM from a snapshot. After `PUT /remote-memory`, its RAM goes onto those bricks.
+#[utoipa::path(put, path = "/snapshot/load", request_body = SnapshotLoadParams, responses(Outcomes))]
+pub(super) async fn load_snapshot(vmm: Monitor, Body(body): Body<SnapshotLoadParams>) -> Outcome {
+    refuse([
+        (
+            "a backend_type other than File",
+            body.mem_backend.as_ref().is_some_and(|it| it.backend_type != "File"),
+        ),
+        ("track_dirty_pages", body.track_dirty_pages == Some(true)),
+        ("enable_diff_snapshots", body.enable_diff_snapshots == Some(true)),
+        ("clock_realtime", body.clock_realtime == Some(true)),
+    ])?;
+    let memory = body.mem_file_path.xor(body.mem_backend.map(|backend| backend.backend_path));
+    let memory =
+        memory.ok_or_else(|| Fault::new("give one of `mem_backend` and `mem_file_path`"))?;
+    let mut overrides = Overrides::default();
+    overrides.drives = body.drive_overrides.unwrap_or_default();
+    overrides.networks = body.network_overrides.unwrap_or_default();
+    let run = body.resume_vm == Some(true);
+    command(vmm, move |vmm| vmm.load_snapshot(&body.snapshot_path, &memory, &overrides, run)).await
+}

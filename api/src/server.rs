@@ -1,0 +1,75 @@
+//! Listens, and puts the routes and their specification together.
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixListener;
+use std::path::{self, Path};
+use std::sync::Arc;
+use std::thread;
+
+use axum::extract::DefaultBodyLimit;
+use axum::http::{Method, Uri};
+use axum::routing::get;
+use axum::{Json, Router};
+use remote_mem::net::{Endpoint, ListenError, Listener};
+use utoipa::openapi::{Info, OpenApiBuilder};
+use utoipa_axum::router::OpenApiRouter;
+use vmm::Vmm;
+
+use crate::exchange::{Fault, MAX_BODY};
+use crate::routes;
+
+/// Why the API cannot be served.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "the messages say it")]
+pub enum ServerError {
+    #[error("{0}; each VMM needs a socket path of its own, in a folder that it can write")]
+    Listen(#[from] ListenError),
+    #[error("cannot serve the API: {0}")]
+    Io(#[from] io::Error),
+}
+
+/// The REST socket of one VMM. Dropping it removes the socket.
+pub struct Server {
+    listener: Listener,
+}
+
+impl Server {
+    /// Makes a Unix socket at `path` that only this user can open. Clients wait for [`Self::serve`].
+    pub fn bind(path: &Path) -> Result<Self, ServerError> {
+        Ok(Self { listener: Listener::bind(&Endpoint::Unix(path::absolute(path)?), false)? })
+    }
+
+    /// Starts to answer for `vmm`, on a thread of its own.
+    pub fn serve(&self, vmm: Arc<Vmm>) -> Result<(), ServerError> {
+        let socket = UnixListener::from(OwnedFd::from(self.listener.socket().try_clone()?));
+        socket.set_nonblocking(true)?;
+        let runtime = tokio::runtime::Builder::new_current_thread()
+            .enable_all()
+            .thread_name("api")
+            .build()?;
+        let socket = runtime.block_on(async { tokio::net::UnixListener::from_std(socket) })?;
+        let serve = async { axum::serve(socket, router(vmm)).await };
+        thread::Builder::new().name("api".into()).spawn(move || runtime.block_on(serve))?;
+        Ok(())
+    }
+}
+
+fn router(vmm: Arc<Vmm>) -> Router {
+    let about = OpenApiBuilder::new().info(Info::new("brickvm", env!("CARGO_PKG_VERSION"))).build();
+    let (router, specification) =
+        OpenApiRouter::with_openapi(about).merge(routes::all()).split_for_parts();
+    let unknown = async |method: Method, uri: Uri| {
+        Fault::new(format!(
+            "{method} {} is not supported; GET /openapi.json lists what is",
+            uri.path()
+        ))
+    };
+    router
+        .route("/openapi.json", get(async || Json(specification)))
+        .fallback(unknown)
+        .method_not_allowed_fallback(unknown)
+        .layer(DefaultBodyLimit::max(MAX_BODY))
+        .with_state(vmm)
+}
