@@ -1,0 +1,70 @@
+//! The benchmarks. Each runs the probe guest on this host's KVM, beside a floor or a peer.
+
+mod contender;
+mod faults;
+mod migrate;
+mod plot;
+mod qemu;
+
+use std::fs;
+use std::path::PathBuf;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use clap::{Args, Subcommand};
+use images::Probe;
+use serde::Serialize;
+
+use plot::Chart;
+
+#[derive(Subcommand)]
+pub(crate) enum Benchmark {
+    /// Fault latency as a guest sees it, beside a bare userfaultfd loop
+    Faults(faults::Arguments),
+    /// Migration, beside QEMU's
+    Migrate(migrate::Arguments),
+}
+
+impl Benchmark {
+    pub(crate) fn run(self) -> Result<()> {
+        match self {
+            Self::Faults(arguments) => arguments.run(),
+            Self::Migrate(arguments) => arguments.run(),
+        }
+    }
+}
+
+#[derive(Args)]
+struct Output {
+    /// Write the results here too
+    #[arg(long, value_name = "FILE")]
+    json: Option<PathBuf>,
+    /// Draw them here
+    #[arg(long, value_name = "FILE.svg")]
+    plot: Option<PathBuf>,
+}
+
+impl Output {
+    fn write(&self, results: &impl Serialize, charts: &[Chart]) -> Result<()> {
+        let files = [
+            (&self.json, serde_json::to_string_pretty(results)?),
+            (&self.plot, plot::draw(charts)?),
+        ];
+        for (path, contents) in files {
+            path.iter().try_for_each(|path| {
+                fs::write(path, &contents).with_context(|| format!("cannot write {path:?}"))
+            })?;
+        }
+        Ok(())
+    }
+}
+
+/// How many cycles the probe counts in a microsecond.
+fn cycles_per_us(probe: &mut Probe) -> Result<f64> {
+    // The first answer is slow, because its code has to be faulted in.
+    probe.clock()?;
+    let (before, start) = (probe.clock()?, Instant::now());
+    thread::sleep(Duration::from_millis(500));
+    Ok((probe.clock()? - before) as f64 / start.elapsed().as_micros() as f64)
+}

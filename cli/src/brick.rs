@@ -1,0 +1,151 @@
+//! Being a brick, and asking one what it has lent.
+
+use std::io::{self, Write};
+use std::num::NonZeroU64;
+use std::sync::mpsc;
+use std::time::Duration;
+
+use anyhow::Result;
+use clap::{Args, Subcommand};
+use remote_mem::net::{Endpoint, Listener};
+use remote_mem::{Brick, BrickClient, BrickSettings, LeaseId, SEGMENT_SIZE, Shaping};
+use serde_json::json;
+
+use crate::signals::StopSignals;
+use crate::{table, units};
+
+const SEGMENT_MIB: usize = SEGMENT_SIZE >> 20;
+
+#[derive(Args)]
+#[command(args_conflicts_with_subcommands = true, subcommand_negates_reqs = true)]
+pub(crate) struct Arguments {
+    /// Where to listen: tcp://HOST:PORT, or unix:PATH for an emulated brick. Each is printed once it listens
+    #[arg(long, value_name = "URL", required = true)]
+    listen: Vec<Endpoint>,
+    /// How much RAM to lend, in whole segments of 128 MiB
+    #[arg(long, value_name = "SIZE", required = true, value_parser = capacity)]
+    capacity: Option<usize>,
+    /// Add this to every request for pages, such as 5us
+    #[arg(long, value_name = "TIME", value_parser = latency)]
+    latency: Option<Duration>,
+    /// Limit each connection to this, such as 500M (bytes a second) or 10Gbit
+    #[arg(long, value_name = "RATE", value_parser = units::rate)]
+    bandwidth: Option<NonZeroU64>,
+    /// Free an orphan's segments after so long. A VM that is only cut off then loses its memory
+    #[arg(long, value_name = "TIME", value_parser = units::timeout)]
+    reclaim_after: Option<Duration>,
+    /// Give up on a silent peer after so long
+    #[arg(id = "peer-timeout", long = "timeout", global = true, value_name = "TIME", default_value = "10s", value_parser = units::timeout)]
+    timeout: Duration,
+    /// Allow listening beyond loopback, with no authentication or encryption
+    #[arg(long)]
+    insecure: bool,
+    #[command(subcommand)]
+    request: Option<Request>,
+}
+
+#[derive(Subcommand)]
+enum Request {
+    /// List a brick's leases, and tell which are orphans
+    List {
+        /// The brick
+        url: Endpoint,
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Free the segments of orphans. Be sure that their VMMs are dead, and not just cut off
+    Reclaim {
+        /// The brick
+        url: Endpoint,
+        /// The leases, as `list` names them
+        #[arg(required_unless_present = "all")]
+        leases: Vec<LeaseId>,
+        /// Every orphan
+        #[arg(long, conflicts_with = "leases")]
+        all: bool,
+    },
+}
+
+fn capacity(text: &str) -> Result<usize, String> {
+    Some(units::mebibytes(text)?)
+        .filter(|mib| *mib >= SEGMENT_MIB)
+        .ok_or("it must be at least 128M".into())
+}
+
+fn latency(text: &str) -> Result<Duration, String> {
+    Some(units::time(text)?)
+        .filter(|time| *time <= Shaping::MAX_LATENCY)
+        .ok_or("it must be at most 1s".into())
+}
+
+impl Arguments {
+    pub(crate) fn run(self) -> Result<()> {
+        match self.request {
+            None => self.serve(),
+            Some(Request::List { url, json }) => list(&BrickClient::new(url, self.timeout), json),
+            Some(Request::Reclaim { url, mut leases, all }) => {
+                let brick = BrickClient::new(url, self.timeout);
+                let orphans = brick
+                    .status()?
+                    .leases
+                    .into_iter()
+                    .filter(|lease| all && lease.orphaned_ms.is_some());
+                leases.extend(orphans.map(|lease| lease.id));
+                for lease in leases {
+                    brick.reclaim(lease)?;
+                    writeln!(io::stdout(), "reclaimed {lease}")?;
+                }
+                Ok(())
+            }
+        }
+    }
+
+    fn serve(self) -> Result<()> {
+        let (stop, stopped) = mpsc::channel();
+        StopSignals::block()?.handle(move || _ = stop.send(()))?;
+        let mut settings = BrickSettings::new(self.capacity.unwrap_or_default() << 20);
+        settings.timeout = self.timeout;
+        (settings.shaping.latency, settings.shaping.bandwidth) =
+            (self.latency.unwrap_or_default(), self.bandwidth);
+        let listeners = self.listen.iter().map(|url| Listener::bind(url, self.insecure));
+        let brick = Brick::start(settings, listeners.collect::<Result<_, _>>()?)?;
+        brick.endpoints().for_each(|url| _ = writeln!(io::stdout(), "{url}"));
+        while stopped.recv_timeout(Duration::from_secs(1)).is_err() {
+            self.reclaim_after.into_iter().for_each(|age| brick.reclaim_orphans(age));
+        }
+        for lease in brick.status().leases {
+            log::warn!("the memory of {:?}, lease {}, ends with this brick", lease.name, lease.id);
+        }
+        Ok(())
+    }
+}
+
+fn list(brick: &BrickClient, as_json: bool) -> Result<()> {
+    let status = brick.status()?;
+    let [capacity_mib, free_mib] = [status.capacity_segments, status.free_segments]
+        .map(|count| count.saturating_mul(SEGMENT_MIB));
+    if as_json {
+        let leases = status.leases.iter().map(|lease| {
+            let mut fields = json!(lease);
+            fields["id"] = lease.id.to_string().into();
+            fields
+        });
+        let all = json!({ "capacity_mib": capacity_mib, "free_mib": free_mib, "leases": leases.collect::<Vec<_>>() });
+        return Ok(writeln!(io::stdout(), "{all:#}")?);
+    }
+    writeln!(io::stdout(), "{free_mib} MiB of {capacity_mib} MiB are free")?;
+    let rows = status.leases.into_iter().map(|lease| {
+        let owner = lease.orphaned_ms.map_or("connected".into(), |ms| {
+            format!("orphan for {}", humantime::format_duration(Duration::from_secs(ms / 1000)))
+        });
+        [
+            lease.id.to_string(),
+            lease.name,
+            lease.segments.to_string(),
+            table::mib(lease.resident_bytes),
+            owner,
+        ]
+    });
+    table::print(&["LEASE", "NAME", "SEGMENTS", "IN USE", "OWNER"], rows)
+}

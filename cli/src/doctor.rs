@@ -1,0 +1,62 @@
+//! `brickvm doctor`: what this host can do, and how to mend what it cannot.
+
+use std::fs::File;
+use std::process::Command;
+
+use anyhow::{Result, ensure};
+use remote_mem::UserfaultSupport;
+
+use crate::table;
+
+fn check(name: &str, finding: Result<&str, String>) -> [String; 3] {
+    let verdict = if finding.is_ok() { "ok" } else { "no" };
+    [verdict.into(), name.into(), finding.map_or_else(|remedy| remedy, str::to_owned)]
+}
+
+/// Whether stock Linux can run on bricks here, and not just in the lab.
+pub(crate) fn runs_stock_guests() -> bool {
+    images::has_hardware_virtualisation()
+        && vmm::check_kvm().is_ok()
+        && UserfaultSupport::detect().is_ok()
+}
+
+pub(crate) fn run() -> Result<()> {
+    let kvm = vmm::check_kvm().map(|()| "VMs can be created").map_err(|error| error.to_string());
+    let paging =
+        UserfaultSupport::detect().map_err(|error| error.to_string()).map(
+            |support| match support {
+                UserfaultSupport::Move => "guest RAM can be paged to bricks",
+                _ => "guest RAM can be paged to bricks; Linux 6.8 would evict faster",
+            },
+        );
+    let usable = kvm.is_ok() && paging.is_ok();
+    let hardware = images::has_hardware_virtualisation()
+        .then_some("stock Linux guests can run")
+        .ok_or(
+        "there is no kvm_intel or kvm_amd, so stock Linux will not boot; turn on VT-x, AMD-V or \
+         nested virtualisation, or use `brickvm lab`"
+            .into(),
+    );
+    let taps = File::options()
+        .read(true)
+        .write(true)
+        .open("/dev/net/tun")
+        .map(|_| "guests can have network cards");
+    let taps =
+        taps.map_err(|error| format!("cannot open /dev/net/tun: {error}; load the tun module"));
+    let qemu =
+        Command::new("qemu-system-x86_64").arg("--version").output().map(|_| "the lab can run");
+    let qemu =
+        qemu.map_err(|_| "install qemu-system-x86, for the lab and for `bench migrate`".into());
+
+    let findings = [
+        ("KVM", kvm),
+        ("userfaultfd", paging),
+        ("hardware", hardware),
+        ("taps", taps),
+        ("QEMU", qemu),
+    ];
+    table::print(&[], findings.map(|(name, finding)| check(name, finding)))?;
+    ensure!(usable, "this host cannot run VMs on bricks; it can still be a brick");
+    Ok(())
+}

@@ -1,0 +1,88 @@
+//! `brickvm image` and `brickvm lab`.
+
+use std::fs;
+use std::io::{self, Write};
+use std::os::unix::fs::symlink;
+use std::path::{Path, PathBuf};
+use std::process::{Command, ExitCode};
+
+use anyhow::{Context, Result, ensure};
+use clap::{Args, ValueEnum};
+use images::{DebianGuest, Lab, LabKernel, Probe, SmallGuest};
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Guest {
+    /// The guest that checks and times its own memory
+    Probe,
+    /// Debian's cloud kernel and a busybox shell
+    Small,
+    /// Debian 12 with systemd and Redis, and root logged in
+    Debian,
+}
+
+#[derive(Args)]
+pub(crate) struct Image {
+    guest: Guest,
+    /// The folder to put its files in: kernel, and where it has them initrd and disk
+    folder: PathBuf,
+}
+
+impl Image {
+    pub(crate) fn run(self) -> Result<()> {
+        fs::create_dir_all(&self.folder)
+            .with_context(|| format!("cannot make {:?}", self.folder))?;
+        match self.guest {
+            Guest::Probe => self.put("kernel", |to| Ok(fs::write(to, Probe::ELF)?)),
+            Guest::Small => {
+                let guest = SmallGuest::get()?;
+                self.link(&guest.bzimage, &guest.initrd)
+            }
+            Guest::Debian => {
+                let guest = DebianGuest::get()?;
+                self.link(&guest.bzimage, &guest.initrd)?;
+                self.put("disk", |to| {
+                    let copied = Command::new("cp")
+                        .arg("--sparse=always")
+                        .arg("--")
+                        .args([&guest.disk, to])
+                        .status()?;
+                    ensure!(copied.success(), "cp failed");
+                    Ok(())
+                })
+            }
+        }
+    }
+
+    fn link(&self, kernel: &Path, initrd: &Path) -> Result<()> {
+        self.put("kernel", |to| Ok(symlink(kernel, to)?))?;
+        self.put("initrd", |to| Ok(symlink(initrd, to)?))
+    }
+
+    fn put(&self, name: &str, make: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
+        let path = self.folder.join(name);
+        ensure!(
+            path.symlink_metadata().is_err(),
+            "{path:?} exists; remove it, or name another folder"
+        );
+        make(&path).with_context(|| format!("cannot make {path:?}"))?;
+        Ok(writeln!(io::stdout(), "{}", path.display())?)
+    }
+}
+
+#[derive(Args)]
+pub(crate) struct InLab {
+    /// Give the lab Linux 6.1, the oldest that brickvm supports, in place of 6.12
+    #[arg(long)]
+    oldest_kernel: bool,
+    /// It runs as root, sees this host's files read-only, and can write under $TMPDIR
+    #[arg(required = true, trailing_var_arg = true)]
+    command: Vec<String>,
+}
+
+impl InLab {
+    pub(crate) fn run(self) -> Result<ExitCode> {
+        let lab =
+            Lab::get(if self.oldest_kernel { LabKernel::Oldest } else { LabKernel::Current })?;
+        Ok(lab.run(&self.command, &mut io::stdout())?.into())
+    }
+}

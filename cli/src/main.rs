@@ -1,0 +1,126 @@
+//! The `brickvm` binary.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `vm`, `terminal`, `private_brick` | Being a VMM: `run`, and the idle one of `--api-sock` |
+//! | `brick` | Being a brick, and asking one |
+//! | `status`, `migrate` | Acting on a VMM |
+//! | `doctor`, `demo`, `guests` | What this host can do, showing it, and images and the lab |
+//! | `bench` | The benchmarks |
+//! | `units`, `signals`, `table` | Sizes as people type them, signals to stop, and tables |
+
+#![forbid(unsafe_code)]
+
+mod bench;
+mod brick;
+mod demo;
+mod doctor;
+mod guests;
+mod migrate;
+mod private_brick;
+mod signals;
+mod status;
+mod table;
+mod terminal;
+mod units;
+mod vm;
+
+use std::io::{self, Write};
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::error::ErrorKind;
+use clap::{CommandFactory, Parser, Subcommand};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+
+/// A KVM virtual machine monitor for racks that pool their memory.
+///
+/// With --api-sock and no command, it is an idle VMM that is set up over REST.
+#[derive(Parser)]
+#[command(version, arg_required_else_help = true)]
+struct Arguments {
+    /// The VMM's REST socket
+    #[arg(long, global = true, value_name = "PATH")]
+    api_sock: Option<PathBuf>,
+    #[command(flatten)]
+    idle: vm::Idle,
+    #[command(subcommand)]
+    command: Option<Command>,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Lend this host's RAM to VMs
+    Brick(brick::Arguments),
+    /// Boot a VM, with its console on standard input and output
+    Run(vm::Run),
+    /// Show the VM at --api-sock, its memory and its last migration
+    Status(status::Arguments),
+    /// Move the VM at --api-sock to another VMM
+    Migrate(migrate::Arguments),
+    /// Tell what this host can do, and how to mend what it cannot
+    Doctor,
+    /// Boot Debian's kernel on a brick, fill its memory, move it, and check it
+    Demo,
+    /// Measure faults and migrations
+    #[command(subcommand)]
+    Bench(bench::Benchmark),
+    /// Put a guest's kernel, initrd and disk in a folder
+    Image(guests::Image),
+    /// Run a command on an emulated host with hardware virtualisation
+    Lab(guests::InLab),
+    #[command(hide = true)]
+    PrivateBrick(private_brick::Arguments),
+}
+
+fn wrong_call(kind: ErrorKind, message: &str) -> ! {
+    Arguments::command().error(kind, message).exit()
+}
+
+fn dispatch(Arguments { api_sock, idle, command }: Arguments) -> Result<ExitCode> {
+    let missing = || {
+        wrong_call(ErrorKind::MissingRequiredArgument, "name the VMM's socket with --api-sock PATH")
+    };
+    let socket = || api_sock.clone().unwrap_or_else(missing);
+    if command.is_some() && idle.has_options() {
+        wrong_call(ErrorKind::ArgumentConflict, "a command's options go after its name");
+    }
+    match command {
+        None => idle.serve(&socket())?,
+        Some(Command::Run(run)) => run.serve(api_sock.as_deref())?,
+        Some(Command::Brick(brick)) => brick.run()?,
+        Some(Command::PrivateBrick(brick)) => brick.serve()?,
+        Some(Command::Status(status)) => status.run(&api::Client::new(socket()))?,
+        Some(Command::Migrate(migrate)) => migrate.run(api::Client::new(socket()))?,
+        Some(Command::Doctor) => doctor::run()?,
+        Some(Command::Demo) => demo::run()?,
+        Some(Command::Bench(benchmark)) => benchmark.run()?,
+        Some(Command::Image(image)) => image.run()?,
+        Some(Command::Lab(lab)) => return lab.run(),
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn main() -> ExitCode {
+    let arguments = Arguments::parse();
+    env_logger::Builder::from_env(
+        env_logger::Env::new().filter_or("BRICKVM_LOG", "info,virtio_queue=off"),
+    )
+    .format(|output, record| writeln!(output, "brickvm: {}", record.args()))
+    .init();
+    // A VMM without one of its threads would hang its guest, and a brick could serve half a write.
+    let report = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        report(panic);
+        std::process::abort();
+    }));
+    // A brick has a few descriptors for each VM, and a VMM for each brick.
+    let _ = getrlimit(Resource::RLIMIT_NOFILE)
+        .and_then(|(_, most)| setrlimit(Resource::RLIMIT_NOFILE, most, most));
+
+    dispatch(arguments).unwrap_or_else(|error| {
+        let _ = writeln!(io::stderr(), "brickvm: {error:#}");
+        ExitCode::FAILURE
+    })
+}

@@ -1,0 +1,81 @@
+//! `brickvm migrate`.
+
+use std::io::{self, Write};
+use std::thread;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use api::Client;
+use clap::Args;
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use indicatif::{ProgressBar, ProgressStyle};
+use remote_mem::net::Endpoint;
+use vmm::{MigrationReport, MigrationRequest, MigrationStatus, Mode};
+
+use crate::signals::StopSignals;
+use crate::{status, table, units};
+
+#[derive(Args)]
+pub(crate) struct Arguments {
+    /// Where the other VMM listens
+    #[arg(long, value_name = "URL")]
+    to: Endpoint,
+    /// flush sends the last dirty pages before the hand-over, handoff after it; auto flushes if
+    /// that fits --max-blackout
+    #[arg(long, default_value = "auto", value_parser = mode())]
+    mode: Mode,
+    /// For how long auto may stop the guest in order to flush [default: 50ms]
+    #[arg(long, value_name = "TIME", value_parser = units::time)]
+    max_blackout: Option<Duration>,
+}
+
+fn mode() -> impl TypedValueParser<Value = Mode> {
+    PossibleValuesParser::new(["auto", "flush", "handoff"])
+        .try_map(|name| serde_json::from_value(name.into()))
+}
+
+impl Arguments {
+    pub(crate) fn run(self, vmm: Client) -> Result<()> {
+        let signals = StopSignals::block()?;
+        let mut request = MigrationRequest::new(self.to);
+        request.mode = self.mode;
+        if let Some(time) = self.max_blackout {
+            request.max_blackout_ms = time.as_millis().try_into().unwrap_or(u32::MAX);
+        }
+        vmm.put("/migration/send", request)?;
+        let canceller = vmm.clone();
+        signals.handle(move || {
+            if let Err(error) = canceller.delete("/migration") {
+                log::warn!("{error}; `brickvm status` tells how it goes on");
+                std::process::exit(1);
+            }
+        })?;
+
+        let report = follow(&vmm)?;
+        ensure!(
+            report.status == MigrationStatus::Completed,
+            "the migration {}",
+            status::summary(&report)
+        );
+        Ok(writeln!(io::stdout(), "{}", status::summary(&report))?)
+    }
+}
+
+/// Shows the progress on a terminal, and returns the last report.
+fn follow(vmm: &Client) -> Result<MigrationReport> {
+    let style = ProgressStyle::with_template(
+        "{prefix:8} {bar:30} {binary_bytes} moved in {elapsed} {wide_msg}",
+    )?;
+    let bar = ProgressBar::new(1).with_style(style);
+    loop {
+        let report: MigrationReport = vmm.get("/migration")?;
+        if report.status != MigrationStatus::Active {
+            return Ok(report);
+        }
+        bar.set_length(report.bytes_moved + report.bytes_remaining);
+        bar.set_position(report.bytes_moved);
+        bar.set_prefix(table::word(report.phase));
+        bar.set_message(report.error.unwrap_or_default().replace(char::is_control, " "));
+        thread::sleep(Duration::from_millis(10));
+    }
+}

@@ -1,0 +1,65 @@
+//! The brick that `--cache` gets without `--brick`.
+//!
+//! It is a process of its own, so that the VM can migrate to another VMM on this host and outlive
+//! the first. It exits once it has nothing to keep.
+
+use std::io::{self, BufRead, BufReader};
+use std::os::unix::process::CommandExt;
+use std::process::{ChildStdin, Command, Stdio};
+use std::thread;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use clap::Args;
+use remote_mem::net::{Endpoint, Listener};
+use remote_mem::{Brick, BrickSettings, SEGMENT_SIZE};
+
+use crate::signals::StopSignals;
+
+/// On a Unix socket only an owner's death makes an orphan, apart from a moment in a hand-over.
+const ORPHAN_AGE: Duration = Duration::from_secs(5);
+
+pub(crate) struct PrivateBrick {
+    pub(crate) url: Endpoint,
+    _keeps_it_waiting: Option<ChildStdin>,
+}
+
+pub(crate) fn start(memory_mib: usize) -> Result<PrivateBrick> {
+    let mut command = Command::new(std::env::current_exe()?);
+    command.args(["private-brick", &memory_mib.to_string()]);
+    // In a group of its own, a Ctrl-C that is meant for the first VMM does not reach it.
+    command.process_group(0).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null());
+    let mut child = command.spawn().context("cannot start a private brick")?;
+    let (input, mut line) = (child.stdin.take(), String::new());
+    BufReader::new(child.stdout.take().expect("it is piped")).read_line(&mut line)?;
+    thread::spawn(move || child.wait());
+    let url = line
+        .parse()
+        .ok()
+        .context("cannot start a private brick; check that $TMPDIR can be written")?;
+    Ok(PrivateBrick { url, _keeps_it_waiting: input })
+}
+
+#[derive(Args)]
+pub(crate) struct Arguments {
+    memory_mib: usize,
+}
+
+impl Arguments {
+    pub(crate) fn serve(self) -> Result<()> {
+        let folder = tempfile::Builder::new().prefix("brickvm-").tempdir()?;
+        let (stop, stopped) = std::sync::mpsc::channel();
+        StopSignals::block()?.handle(move || _ = stop.send(()))?;
+        let url = Endpoint::Unix(folder.path().join("brick"));
+        let settings = BrickSettings::new((self.memory_mib << 20).next_multiple_of(SEGMENT_SIZE));
+        let brick = Brick::start(settings, vec![Listener::bind(&url, false)?])?;
+        println!("{url}");
+        io::copy(&mut io::stdin(), &mut io::sink())?;
+        while !brick.status().leases.is_empty()
+            && stopped.recv_timeout(Duration::from_millis(200)).is_err()
+        {
+            brick.reclaim_orphans(ORPHAN_AGE);
+        }
+        Ok(())
+    }
+}

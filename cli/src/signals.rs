@@ -1,0 +1,29 @@
+//! The signals that ask a process to stop.
+
+use std::thread;
+
+use anyhow::Result;
+use nix::sys::signal::{SigSet, Signal};
+
+/// SIGTERM and SIGINT, held back until somebody listens.
+pub(crate) struct StopSignals(SigSet);
+
+impl StopSignals {
+    /// Call it before any thread is started, so that all inherit the mask.
+    pub(crate) fn block() -> Result<Self> {
+        let stop = Signal::SIGTERM | Signal::SIGINT;
+        // With these blocked, a job in the background gets an error from its terminal and goes on.
+        (stop | Signal::SIGTTIN | Signal::SIGTTOU).thread_block()?;
+        Ok(Self(stop))
+    }
+
+    /// Calls `stop` on another thread, for each signal.
+    pub(crate) fn handle(self, mut stop: impl FnMut() + Send + 'static) -> Result<()> {
+        thread::Builder::new().name("signals".into()).spawn(move || {
+            while self.0.wait().is_ok() {
+                stop();
+            }
+        })?;
+        Ok(())
+    }
+}

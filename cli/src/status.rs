@@ -1,0 +1,92 @@
+//! `brickvm status`.
+
+use std::io::{self, Write};
+
+use anyhow::Result;
+use api::{Client, ClientError};
+use clap::Args;
+use serde_json::{Value, json};
+use vmm::{MemoryReport, MigrationReport, MigrationStatus};
+
+use crate::table::{self, word};
+
+#[derive(Args)]
+pub(crate) struct Arguments {
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+impl Arguments {
+    pub(crate) fn run(self, vmm: &Client) -> Result<()> {
+        let (instance, machine): (Value, Value) = (vmm.get("/")?, vmm.get("/machine-config")?);
+        let migration: MigrationReport = vmm.get("/migration")?;
+        let memory: Option<MemoryReport> = match vmm.get("/remote-memory") {
+            Err(ClientError::Refused(_)) => None,
+            report => Some(report?),
+        };
+        if self.json {
+            let all = json!({ "instance": instance, "machine": machine, "remote_memory": memory, "migration": migration });
+            return Ok(writeln!(io::stdout(), "{all:#}")?);
+        }
+
+        let mut rows = vec![
+            ("name", word(&instance["id"])),
+            ("state", word(&instance["state"]).to_lowercase()),
+        ];
+        if instance["state"] != "Not started" {
+            rows.push(("vCPUs", machine["vcpu_count"].to_string()));
+            let place = if memory.is_some() { "on bricks" } else { "local" };
+            rows.push(("memory", format!("{} MiB, {place}", machine["mem_size_mib"])));
+        }
+        rows.extend(memory.iter().flat_map(memory_rows));
+        rows.extend(migration.listen.as_ref().map(|url| ("listening", url.to_string())));
+        rows.extend(
+            (migration.status != MigrationStatus::None).then(|| ("migration", summary(&migration))),
+        );
+        table::print(&[], rows.into_iter().map(|(name, value)| [name.to_owned(), value]))
+    }
+}
+
+fn with_cause(text: String, cause: Option<&String>) -> String {
+    cause.map_or(text.clone(), |cause| format!("{text}: {cause}"))
+}
+
+fn memory_rows(memory: &MemoryReport) -> [(&'static str, String); 4] {
+    let bricks: Vec<_> = memory.settings.bricks.iter().map(ToString::to_string).collect();
+    let times = &memory.fault_us;
+    [
+        ("health", with_cause(word(memory.state), memory.cause.as_ref())),
+        (
+            "bricks",
+            format!(
+                "{} MiB in {} segments on {}",
+                memory.stored_mib,
+                memory.segments,
+                bricks.join(", ")
+            ),
+        ),
+        ("cache", format!("{} of {} MiB", memory.resident_mib, memory.settings.cache_mib)),
+        (
+            "faults",
+            format!(
+                "{}, served in {:.1} µs (p50) and {:.1} µs (p99)",
+                memory.faults, times.p50, times.p99
+            ),
+        ),
+    ]
+}
+
+pub(crate) fn summary(report: &MigrationReport) -> String {
+    let (status, moved) = (word(report.status), table::mib(report.bytes_moved));
+    let text = match report.status {
+        MigrationStatus::Completed => format!(
+            "{status} by {} in {:.1} ms, with a blackout of {:.1} ms; {moved} moved",
+            word(report.mode),
+            report.total_ms,
+            report.blackout_ms,
+        ),
+        _ => format!("{status} in phase {}; {moved} moved", word(report.phase)),
+    };
+    with_cause(text, report.error.as_ref())
+}
