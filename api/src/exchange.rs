@@ -4,8 +4,9 @@ use std::sync::Arc;
 
 use axum::Json;
 use axum::body::Bytes;
-use axum::extract::{FromRequest, Request, State};
+use axum::extract::{FromRequest, FromRequestParts, Path, Request, State};
 use axum::http::StatusCode;
+use axum::http::request::Parts;
 use axum::response::{IntoResponse, Response};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -68,6 +69,17 @@ pub(crate) async fn command(
 ) -> Outcome {
     tokio::task::spawn_blocking(move || run(&vmm)).await??;
     Ok(StatusCode::NO_CONTENT)
+}
+
+/// The one parameter of a route's path.
+pub(crate) struct Id(pub(crate) String);
+
+impl<S: Send + Sync> FromRequestParts<S> for Id {
+    type Rejection = Fault;
+
+    async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self, Fault> {
+        Ok(Self(Path::from_request_parts(parts, state).await?.0))
+    }
 }
 
 /// A JSON body, whatever its declared type. A field that nobody reads is an error.

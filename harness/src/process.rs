@@ -6,15 +6,17 @@ use std::process::{Child, Command, ExitStatus, Stdio};
 
 use images::Console;
 use nix::sys::signal::{Signal, kill};
+use nix::sys::wait::{Id, WaitPidFlag, waitid};
 use nix::unistd::Pid;
 
 use crate::{Error, Result, Site, wait_until};
 
-/// A child process. Its standard error goes to a log, which is shown if its owner panics.
+/// A child process. Its standard error goes to a log.
 pub struct Process {
     name: String,
     child: Child,
     log: PathBuf,
+    shows_log: bool,
 }
 
 impl Process {
@@ -27,7 +29,10 @@ impl Process {
             .stderr(File::create(&log)?)
             .spawn()?;
         let (input, output) = child.stdin.take().zip(child.stdout.take()).expect("they are piped");
-        Ok((Self { name: name.to_owned(), child, log }, Console::new(input, output)))
+        Ok((
+            Self { name: name.to_owned(), child, log, shows_log: site.shows_logs },
+            Console::new(input, output),
+        ))
     }
 
     /// Its id.
@@ -40,10 +45,12 @@ impl Process {
         fs::read_to_string(&self.log).unwrap_or_default()
     }
 
-    /// Sends `signal`, unless it has exited.
+    /// Sends `signal`, unless it has exited. After `SIGSTOP`, it waits until every thread has stopped.
     pub fn signal(&mut self, signal: Signal) {
-        if self.check_alive().is_ok() {
-            let _ = kill(Pid::from_raw(self.id().cast_signed()), signal);
+        let pid = Pid::from_raw(self.id().cast_signed());
+        if self.check_alive().is_ok() && kill(pid, signal).is_ok() && signal == Signal::SIGSTOP {
+            let events = WaitPidFlag::WSTOPPED | WaitPidFlag::WEXITED | WaitPidFlag::WNOWAIT;
+            let _ = waitid(Id::Pid(pid), events);
         }
     }
 
@@ -73,7 +80,7 @@ impl Process {
 impl Drop for Process {
     fn drop(&mut self) {
         let _ = self.child.kill().and_then(|()| self.child.wait());
-        if std::thread::panicking() {
+        if self.shows_log && !self.log().is_empty() {
             eprintln!("--- {}\n{}", self.log.display(), self.log());
         }
     }

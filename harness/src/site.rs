@@ -11,6 +11,8 @@ use crate::Result;
 
 /// Where children keep their sockets and logs. The folder goes when this is dropped.
 pub struct Site {
+    /// Whether each child's log is printed when the child is dropped.
+    pub shows_logs: bool,
     binary: PathBuf,
     folder: TempDir,
     probe: PathBuf,
@@ -21,7 +23,8 @@ impl Site {
     /// A site whose children run `binary`.
     pub fn new(binary: PathBuf) -> Result<Self> {
         let folder = tempfile::Builder::new().prefix("brickvm-").tempdir()?;
-        Ok(Self { binary, probe: Probe::install(folder.path())?, folder, names: 0.into() })
+        let probe = Probe::install(folder.path())?;
+        Ok(Self { shows_logs: false, binary, probe, folder, names: 0.into() })
     }
 
     /// A path in the folder that has not been used.

@@ -1,6 +1,6 @@
 //! A VMM as a child, driven through its REST socket.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::Command;
 
 use api::Client;
@@ -40,7 +40,7 @@ impl Site {
         Ok(VmmProcess { process, console, socket, api })
     }
 
-    /// Boots the probe guest in a new VMM, on local RAM if there are no `bricks`.
+    /// Starts a VMM, and does [`VmmProcess::boot_probe`].
     pub fn probe_vm(
         &self,
         memory_mib: usize,
@@ -48,23 +48,27 @@ impl Site {
         cache_mib: usize,
     ) -> Result<VmmProcess> {
         let mut vm = self.vmm()?;
-        vm.set_up(self.probe(), 1, memory_mib)?;
-        if !bricks.is_empty() {
-            vm.use_bricks(bricks, cache_mib)?;
-        }
-        vm.act("InstanceStart")?;
-        vm.probe().ready()?;
-        Ok(vm)
+        vm.boot_probe(self, memory_mib, bricks, cache_mib).map(|()| vm)
     }
 }
 
 impl VmmProcess {
-    /// Names the kernel, and sizes the machine.
-    pub fn set_up(&self, kernel: &Path, vcpus: u32, memory_mib: usize) -> Result<()> {
-        self.api.put("/boot-source", json!({ "kernel_image_path": kernel, "boot_args": "" }))?;
-        Ok(self
-            .api
-            .put("/machine-config", json!({ "vcpu_count": vcpus, "mem_size_mib": memory_mib }))?)
+    /// Boots the probe guest, on local RAM if there are no `bricks`.
+    pub fn boot_probe(
+        &mut self,
+        site: &Site,
+        memory_mib: usize,
+        bricks: &[&Endpoint],
+        cache_mib: usize,
+    ) -> Result<()> {
+        self.api
+            .put("/boot-source", json!({ "kernel_image_path": site.probe(), "boot_args": "" }))?;
+        self.api.patch("/machine-config", json!({ "mem_size_mib": memory_mib }))?;
+        if !bricks.is_empty() {
+            self.use_bricks(bricks, cache_mib)?;
+        }
+        self.act("InstanceStart")?;
+        Ok(self.probe().ready().map(drop)?)
     }
 
     /// Puts the guest's RAM on `bricks`.

@@ -191,3 +191,36 @@ fn write_memory(machine: &Machine, file: &File, path: &Path) -> Result<u32> {
     file.set_len(offset).and_then(|()| file.sync_all()).map_err(writing(path))?;
     Ok(checksum.finalize())
 }
+
+#[cfg(test)]
+mod tests {
+    use std::process::Command;
+
+    use images::Probe;
+
+    use super::*;
+    use crate::rig::Rig;
+
+    /// The fixture is the probe with 2 vCPUs and 8 MiB, after `write 6`. It never changes.
+    #[test]
+    fn a_snapshot_of_format_1_loads_and_runs() {
+        let (mut rig, folder) = (Rig::new(), tempfile::tempdir().unwrap());
+        let [state, memory] = ["v1.state", "v1.memory"].map(|name| {
+            let (packed, path) = (format!("fixtures/{name}.xz"), folder.path().join(name));
+            let mut xz = Command::new("xz");
+            xz.args(["-dc", &packed]).stdout(File::create(&path).unwrap());
+            assert!(xz.status().unwrap().success());
+            path
+        });
+        let mut snapshot = Snapshot::open(&state).unwrap();
+        // So that it loads on any processor, not just on the make that saved it.
+        let here = Machine::boot(&rig.config, &rig.host).unwrap().manifest(rig.config.clone());
+        snapshot.manifest.cpu = here.cpu;
+        for vcpu in &mut snapshot.state.kvm.vcpus {
+            vcpu.msrs.retain(|(index, _)| matches!(index, 0x200..0x300 | 0xc000_0080..0xc000_0103));
+        }
+        let machine = snapshot.restore(&memory, &rig.host).unwrap();
+        machine.resume().unwrap();
+        Probe(&mut rig.console).verify().unwrap();
+    }
+}

@@ -2,12 +2,11 @@
 
 use std::path::PathBuf;
 
-use axum::extract::Path;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use utoipa::ToSchema;
 
-use crate::exchange::{Body, Fault, Monitor, Outcome, Outcomes, command, refuse};
+use crate::exchange::{Body, Fault, Id, Monitor, Outcome, Outcomes, command, refuse};
 
 fn same_id(in_path: &str, in_body: &str) -> Result<(), Fault> {
     let differ = || {
@@ -78,11 +77,7 @@ impl From<vmm::Drive> for Drive {
 
 /// Adds or replaces a drive, before the VM starts.
 #[utoipa::path(put, path = "/drives/{drive_id}", params(("drive_id" = String, Path)), request_body = Drive, responses(Outcomes))]
-pub(super) async fn put_drive(
-    vmm: Monitor,
-    Path(id): Path<String>,
-    Body(body): Body<Drive>,
-) -> Outcome {
+pub(super) async fn put_drive(vmm: Monitor, Id(id): Id, Body(body): Body<Drive>) -> Outcome {
     same_id(&id, &body.drive_id)?;
     refuse([
         ("an io_engine other than Sync", body.io_engine.is_some_and(|engine| engine != "Sync")),
@@ -133,7 +128,7 @@ impl From<vmm::NetworkInterface> for NetworkInterface {
 #[utoipa::path(put, path = "/network-interfaces/{iface_id}", params(("iface_id" = String, Path)), request_body = NetworkInterface, responses(Outcomes))]
 pub(super) async fn put_network_interface(
     vmm: Monitor,
-    Path(id): Path<String>,
+    Id(id): Id,
     Body(body): Body<NetworkInterface>,
 ) -> Outcome {
     same_id(&id, &body.iface_id)?;

@@ -1,5 +1,6 @@
 //! The destination's half of handing memory to another process.
 
+use std::io::Write;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -80,12 +81,16 @@ impl Pager {
         Ok(())
     }
 
-    /// Gives the pager new connections on which the source runs [`super::serve_pages`].
+    /// Gives the pager new connections on which the source runs [`super::serve_pages`]. It confirms
+    /// that with one byte on `bulk`, ahead of any request.
     pub fn connect_source(&self, demand: Socket, bulk: Socket) -> Result<()> {
         let link = Box::new(StreamLink::new(demand).map_err(Error::system("use a socket"))?);
         let demand = Demand { link, pacer: Pacer::new(Shaping::default()) };
         let source = self.cache.port(self.cache.source_index());
-        source.connect(demand, || Ok(BulkLink::new(bulk, Shaping::default())))
+        source.connect(demand, || {
+            (&bulk).write_all(&[0]).map_err(Error::system("answer the source"))?;
+            Ok(BulkLink::new(bulk, Shaping::default()))
+        })
     }
 
     /// Takes note that the source will never deliver what it owes.

@@ -98,9 +98,10 @@ impl Cache {
         self.lease.ports.len()
     }
 
-    /// The port and address of an absent page, unless it is zeros.
+    /// The port and address of a page, unless it is zeros or resident.
     pub(super) fn locate(&self, table: &Table, page: Page) -> Option<(usize, Address)> {
         match table.origin(page) {
+            _ if table.phase(page) == Some(Phase::Resident) => None,
             Origin::Zeros => None,
             Origin::Brick => Some(self.lease.locate(page)),
             Origin::Source => Some((self.source_index(), Address(page.index()))),

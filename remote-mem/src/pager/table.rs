@@ -15,6 +15,7 @@ use std::ops::Range;
 
 use super::policy::Replacement;
 use super::wear::{Tick, Wear};
+use super::writer::BATCH;
 use crate::{Page, PageSet, Policy};
 
 /// What a slot costs beside its page. It is charged to the cache.
@@ -58,6 +59,9 @@ pub(super) struct Table {
     slots: Vec<Slot>,
     free: Vec<u32>,
     capacity: usize,
+    /// The slots that may be in use. After the capacity has been cut, it follows that down at half
+    /// the pace of eviction, so that faults are served meanwhile.
+    ceiling: usize,
     replacement: Replacement,
     evictions: u32,
     /// Pages for which the brick may hold anything but zeros.
@@ -74,6 +78,7 @@ impl Table {
             slots: Vec::new(),
             free: Vec::new(),
             capacity: 0,
+            ceiling: 0,
             replacement: Replacement::new(),
             evictions: 0,
             stored: PageSet::new(pages),
@@ -85,6 +90,7 @@ impl Table {
     /// Allocates all that `capacity` slots need, so that no fill has to.
     pub(super) fn configure(&mut self, policy: Policy, capacity: usize) {
         self.capacity = capacity.min(self.words.len());
+        self.ceiling = self.capacity.max(self.used());
         self.slots.reserve_exact(self.capacity.saturating_sub(self.slots.len()));
         self.free.reserve_exact(self.capacity.saturating_sub(self.free.len()));
         self.replacement.configure(policy, self.capacity);
@@ -128,7 +134,7 @@ impl Table {
 
     /// Gives an absent page a slot, if there is one.
     pub(super) fn begin_fill(&mut self, page: Page) -> bool {
-        if self.index(page).is_some() || self.used() >= self.capacity {
+        if self.index(page).is_some() || self.used() >= self.ceiling {
             return false;
         }
         let (phase, evicted) = (Phase::Filling, self.words[page.index()]);
@@ -178,6 +184,9 @@ impl Table {
     pub(super) fn finish_eviction(&mut self, page: Page) {
         self.evictions = self.evictions % (IN_SLOT - 1) + 1;
         self.vacate(page, self.evictions);
+        let lowered =
+            self.ceiling.saturating_sub(self.evictions as usize % 2).min(self.used() + BATCH);
+        self.ceiling = self.capacity.max(lowered);
     }
 
     /// Whether the brick must be sent the contents with this digest, where `None` is zeros.
@@ -326,6 +335,28 @@ mod tests {
         assert!(!table.begin_fill(Page(4)) && !table.begin_fill(Page(5)));
         table.abort_fill(Page(4));
         assert!(table.begin_fill(Page(4)));
+    }
+
+    #[test]
+    fn a_cache_that_has_been_cut_takes_pages_while_it_shrinks() {
+        let mut table = Table::new(1000);
+        let mut absent = (0..).map(Page);
+        let mut fill = |table: &mut Table| {
+            let fits = |page: &Page| {
+                table.begin_fill(*page).then(|| table.finish_fill(*page, None, true)).is_some()
+            };
+            absent.by_ref().take_while(fits).count()
+        };
+        table.configure(Policy::Fifo, 100);
+        assert_eq!(fill(&mut table), 100);
+        table.configure(Policy::Fifo, 20);
+        for used in [90, 80, 70, 60, 50, 40, 30, 20, 20] {
+            for _ in 0..20 {
+                let victim = table.next_victim().unwrap();
+                table.finish_eviction(victim);
+            }
+            assert!(fill(&mut table) >= 10 && table.used() == used);
+        }
     }
 
     #[test]

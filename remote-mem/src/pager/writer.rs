@@ -205,9 +205,9 @@ impl Writer {
         let (cache, end) = (&self.cache, first.index() + contents.len());
         let state = cache.state.lock();
         let resident = |page| state.table.phase(page) == Some(Phase::Resident);
-        let places = (first.index()..end).map(Page::new).map(|page| {
-            (page, resident(page), cache.locate(&state.table, page).filter(|_| !resident(page)))
-        });
+        let places = (first.index()..end)
+            .map(Page::new)
+            .map(|page| (page, resident(page), cache.locate(&state.table, page)));
         let places: Vec<_> = places.collect();
         drop(state);
 

@@ -90,10 +90,8 @@ impl Peer {
             crate::spawn("page-server", move || {
                 let is_owed = |page| owed.get().is_some_and(|owed| owed.contains(page));
                 let sent = |bytes| progress.delivered(bytes, bytes);
-                log::debug!(
-                    "a page connection ended: {}",
-                    remote_mem::serve_pages(&socket, &region, is_owed, sent)
-                );
+                let end = remote_mem::serve_pages(&socket, &region, is_owed, sent);
+                log::debug!("a page connection ended: {end}");
                 let _ = socket.shutdown(Shutdown::Both);
             })?;
         }

@@ -84,17 +84,17 @@ impl Session {
 
     /// Takes a connection on which the source serves pages. The demand channel's comes first.
     pub(super) fn attach(&self, channel: Channel, socket: Socket) -> Result<()> {
-        let mut acknowledger = socket.try_clone().map_err(ToDestination::failure)?;
         let mut inner = self.inner.lock();
         match (inner.pager.clone(), channel, inner.demand.take()) {
-            (Some(_), Channel::Demand, _) => inner.demand = Some(socket),
+            (Some(_), Channel::Demand, _) => {
+                inner.demand.insert(socket).write_all(&[0]).map_err(ToDestination::failure)
+            }
             (Some(pager), Channel::Bulk, Some(demand)) => {
                 drop(inner);
-                pager.connect_source(demand, socket)?;
+                Ok(pager.connect_source(demand, socket)?)
             }
-            _ => return Err(ToDestination::out_of_turn()),
+            _ => Err(ToDestination::out_of_turn()),
         }
-        acknowledger.write_all(&[0]).map_err(ToDestination::failure)
     }
 
     /// Tells a source that asks how the hand-over ended. Returns whether it has said goodbye.

@@ -1,0 +1,15 @@
+//! Being an integration test, this also makes cargo build the binary for the `tests` crate.
+
+use std::process::Command;
+
+#[test]
+fn every_command_explains_itself() {
+    for command in ["brick", "run", "status", "migrate", "doctor", "demo", "bench", "image", "lab"]
+    {
+        let help =
+            Command::new(env!("CARGO_BIN_EXE_brickvm")).args([command, "--help"]).output().unwrap();
+        assert!(
+            String::from_utf8(help.stdout).unwrap().contains(&format!("Usage: brickvm {command}"))
+        );
+    }
+}

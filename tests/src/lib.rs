@@ -1,0 +1,107 @@
+//! What the end-to-end tests in `tests/e2e` stand on, beside the `harness` crate.
+
+#![forbid(unsafe_code)]
+
+mod relay;
+
+use std::env;
+use std::fmt::Debug;
+use std::process::Output;
+use std::thread;
+
+use harness::{BrickProcess, Site, VmmProcess};
+use images::{Lab, SmallGuest};
+pub use relay::{Relay, Trap};
+
+/// A test's outcome.
+pub type Outcome<T = ()> = Result<T, Box<dyn std::error::Error + Send + Sync>>;
+
+const FULL_SIZE: &str = "BRICKVM_FULL_SIZE";
+
+/// `quick`, or under `scripts/acceptance` the `full` size of a scenario.
+pub fn size<T>(quick: T, full: T) -> T {
+    if env::var_os(FULL_SIZE).is_some() { full } else { quick }
+}
+
+/// A site for the binary that cargo has built with these tests.
+pub fn site() -> Outcome<Site> {
+    let this = env::current_exe()?;
+    let binary =
+        this.ancestors().nth(2).ok_or("the tests are not in a target folder")?.join("brickvm");
+    assert!(binary.exists(), "{binary:?} is missing; test with --workspace");
+    let mut site = Site::new(binary)?;
+    site.shows_logs = true;
+    Ok(site)
+}
+
+/// Runs `test` in a lab, by running the current test again in there.
+pub fn in_lab(lab: impl FnOnce() -> Outcome<Lab>, test: impl FnOnce(Site) -> Outcome) -> Outcome {
+    if Lab::is_inside() {
+        return test(site()?);
+    }
+    // The lab cannot write to the cache.
+    SmallGuest::get()?;
+    let (this, thread) = (env::current_exe()?, thread::current());
+    let name = thread.name().ok_or("a test's thread has its name")?;
+    let sized = size("BRICKVM_QUICK=1".into(), format!("{FULL_SIZE}=1"));
+    let command = ["env", &sized, &this.to_string_lossy(), "--exact", name, "--nocapture"];
+    let mut output = Vec::new();
+    let status = lab()?.run(&command.map(str::to_owned), &mut output);
+    let output = String::from_utf8_lossy(&output);
+    println!("{output}");
+    assert!(status? == 0 && output.contains(" 1 passed"), "it failed in the lab");
+    Ok(())
+}
+
+/// Waits until `holds`.
+pub fn eventually(what: &str, mut holds: impl FnMut() -> Outcome<bool>) -> Outcome {
+    harness::wait_until(what, || Ok(holds().map(|holds| holds.then_some(())).transpose()))?
+}
+
+/// Asserts that `result` is an error whose text has all of `words`.
+#[track_caller]
+pub fn assert_refused<T: Debug>(result: Result<T, impl ToString>, words: &[&str]) {
+    let error = result.map_err(|error| error.to_string()).expect_err("it should have been refused");
+    assert!(words.iter().all(|word| error.contains(word)), "{error:?} lacks one of {words:?}");
+}
+
+/// A command's standard output, or if it fails its exit status and standard error.
+pub fn text_of(output: Output) -> Result<String, String> {
+    let [out, error] =
+        [output.stdout, output.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
+    if output.status.success() { Ok(out) } else { Err(format!("{}: {error}", output.status)) }
+}
+
+/// Runs the binary with `arguments`, which are split at spaces.
+pub fn brickvm(site: &Site, arguments: &str) -> Result<String, String> {
+    text_of(site.command().args(arguments.split(' ')).output().map_err(|error| error.to_string())?)
+}
+
+/// Asserts that `brick` has all of its segments.
+#[track_caller]
+pub fn assert_empty(brick: &BrickProcess) {
+    let status = brick.status().expect("the brick answers");
+    assert!(
+        status.leases.is_empty() && status.free_segments == status.capacity_segments,
+        "{status:?}"
+    );
+}
+
+/// Makes the probe rewrite its memory, mostly its first MiB, and waits until it does.
+pub fn churn(vm: &mut VmmProcess) -> Outcome {
+    vm.probe().churn(256, 2_000_000, u64::MAX)?;
+    await_beats(vm)
+}
+
+/// Waits until the churning probe has shown that it runs in `vm`.
+pub fn await_beats(vm: &mut VmmProcess) -> Outcome {
+    let before = vm.console.unread().0.len();
+    eventually("the guest runs", || Ok(vm.console.unread().0.len() > before + 2))
+}
+
+/// A line of `/proc/PID/status`, as a number.
+pub fn process_status(vm: &VmmProcess, field: &str) -> Outcome<usize> {
+    let status = std::fs::read_to_string(format!("/proc/{}/status", vm.process.id()))?;
+    let line = status.lines().find_map(|line| line.strip_prefix(field)).ok_or("no such field")?;
+    Ok(line.trim_matches(|letter: char| !letter.is_ascii_digit()).parse()?)
+}

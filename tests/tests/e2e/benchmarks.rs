@@ -1,0 +1,39 @@
+//! The benchmarks run, and report every figure. How large the figures are is no test's business.
+
+use std::fs;
+
+use serde_json::Value;
+use tests::{Outcome, brickvm, site};
+
+fn bench(arguments: &str) -> Outcome<(String, Value)> {
+    let site = site()?;
+    let (json, plot) = (site.path("results.json"), site.path("plot.svg"));
+    let table = brickvm(
+        &site,
+        &format!("bench {arguments} --json {} --plot {}", json.display(), plot.display()),
+    )?;
+    assert!(fs::read_to_string(plot)?.contains("<polyline"));
+    Ok((table, serde_json::from_slice(&fs::read(json)?)?))
+}
+
+#[test]
+fn faults_are_timed_for_each_transport_and_access_beside_the_floor() -> Outcome {
+    let (table, results) = bench("faults --memory 64M --cache 8M --faults 1000")?;
+    assert_eq!(table.lines().count(), 1 + 8, "{table}");
+    for (row, pager) in (0..4).flat_map(|row| [(row, "brickvm"), (row, "floor")]) {
+        let [p50, p99] =
+            ["p50_us", "p99_us"].map(|figure| results["rows"][row][pager][figure].as_f64());
+        assert!(Some(0.0) < p50 && p50 <= p99, "{results}");
+    }
+    Ok(())
+}
+
+#[test]
+fn migrations_are_timed_beside_qemu_s() -> Outcome {
+    let (table, results) = bench("migrate --sizes 64M --cache 16M --hot 1M --runs 1")?;
+    assert!(table.contains("blackout of handoff against post-copy"), "{table}");
+    let rows = results["rows"].as_array().ok_or("no rows")?;
+    assert_eq!(rows.len(), 11);
+    assert!(rows.iter().all(|row| row["medians"]["total_ms"].as_f64() > Some(0.0)), "{results}");
+    Ok(())
+}

@@ -1,0 +1,106 @@
+//! Booting, pausing, rebooting and ending.
+
+use std::fs;
+use std::thread::sleep;
+use std::time::Duration;
+
+use harness::Transport;
+use images::Probe;
+use tests::{Outcome, assert_empty, await_beats, brickvm, churn, eventually, site};
+use vmm::Mode;
+
+#[test]
+fn an_elf_boots_by_pvh_and_without_it_with_1_to_32_vcpus() -> Outcome {
+    let site = site()?;
+    let (plain, mut elf) = (site.path("plain.elf"), Probe::ELF.to_vec());
+    let note = elf.windows(4).position(|bytes| bytes == b"Xen\0").ok_or("no PVH note")?;
+    elf[note] = b'-';
+    fs::write(&plain, elf)?;
+    for (kernel, cpus) in [(site.probe(), 1), (site.probe(), 32), (&plain, 3)] {
+        let run = format!(
+            "run --kernel {} --cpus {cpus} --memory 16M --cmdline fill;verify;poweroff",
+            kernel.display()
+        );
+        assert_eq!(brickvm(&site, &run)?, "probe ready 2815\nok 2815\nok 2815\n");
+    }
+    Ok(())
+}
+
+#[test]
+fn a_paused_guest_stands_still_until_it_is_resumed() -> Outcome {
+    let site = site()?;
+    let brick = site.brick(Transport::Unix, 64)?;
+    let mut vm = site.probe_vm(64, &[&brick.url], 8)?;
+    churn(&mut vm)?;
+    for _ in 0..20 {
+        vm.set_paused(true)?;
+        vm.set_paused(true)?;
+        assert_eq!(vm.state()?, "Paused");
+        // A guest that ran would miss its cache, and the pager would count that.
+        let faults = vm.memory()?.faults;
+        sleep(Duration::from_millis(20));
+        assert!(vm.memory()?.faults <= faults + 1);
+        vm.set_paused(false)?;
+        await_beats(&mut vm)?;
+    }
+    vm.probe().stop()?;
+    Ok(vm.probe().verify()?)
+}
+
+#[test]
+fn a_reboot_restarts_the_guest_with_empty_memory_under_run() -> Outcome {
+    let site = site()?;
+    let brick = site.brick(Transport::Unix, 64)?;
+    let run = format!(
+        "run --kernel {} --memory 64M --cmdline= --brick {}",
+        site.probe().display(),
+        brick.url
+    );
+    let mut vm = site.vmm_with(site.command().args(run.split(' ')))?;
+    for by_guest in [true, false] {
+        vm.probe().ready()?;
+        // A probe that has just started expects zeros.
+        vm.probe().verify()?;
+        vm.probe().fill()?;
+        if by_guest { vm.console.send("reboot")? } else { vm.act("Reset")? }
+    }
+    vm.probe().ready()?;
+    assert_eq!(brick.status()?.leases[0].resident_bytes, 0);
+    Ok(())
+}
+
+#[test]
+fn however_a_vm_ends_its_vmm_exits_cleanly_and_returns_its_segments() -> Outcome {
+    let site = site()?;
+    let brick = site.brick(Transport::Tcp, 64)?;
+    for ending in ["poweroff", "reboot", "SIGTERM", "Quit"] {
+        let mut vm = site.probe_vm(64, &[&brick.url], 8)?;
+        vm.probe().fill()?;
+        match ending {
+            "SIGTERM" => churn(&mut vm).and_then(|()| Ok(vm.process.terminate().map(drop)?))?,
+            "Quit" => vm.act(ending)?,
+            command => vm.console.send(command)?,
+        }
+        assert!(vm.process.wait()?.success(), "{ending}");
+        assert!(!vm.socket.exists());
+        assert_empty(&brick);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_private_brick_lasts_as_long_as_its_vm() -> Outcome {
+    let site = site()?;
+    let run = format!("run --kernel {} --memory 64M --cache 8M --cmdline=", site.probe().display());
+    let (mut source, mut destination) =
+        (site.vmm_with(site.command().args(run.split(' ')))?, site.vmm()?);
+    source.probe().ready()?;
+    source.probe().fill()?;
+    let list = format!("brick list {}", source.memory()?.settings.bricks[0]);
+    source.migrate(&destination.listen()?, Mode::Auto)?;
+    assert!(source.process.terminate()?.success());
+    destination.probe().verify()?;
+    assert!(brickvm(&site, &list)?.contains("connected"));
+    drop(destination);
+    eventually("the brick has exited", || Ok(brickvm(&site, &list).is_err()))
+}

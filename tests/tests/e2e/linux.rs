@@ -1,0 +1,215 @@
+//! Debian's kernel with busybox, in the lab.
+
+use std::fs;
+use std::io::{Read, Write};
+use std::net::TcpListener;
+use std::process::Command;
+use std::sync::mpsc;
+use std::thread;
+use std::time::{Duration, SystemTime};
+
+use harness::{Site, Transport, VmmProcess};
+use images::{Lab, LabKernel, SmallGuest};
+use remote_mem::net::Endpoint;
+use serde_json::json;
+use tests::{Outcome, assert_empty, assert_refused, in_lab, size, text_of};
+use vmm::Mode;
+
+/// What a healthy kernel never logs.
+const COMPLAINTS: &str =
+    "soft lockup|stall|BUG|Oops|hung|I/O error|ACPI (BIOS )?(Error|Warning)|unchecked MSR";
+
+pub(crate) fn sh(script: &str) -> Outcome<String> {
+    Ok(text_of(Command::new("sh").args(["-ec", script]).output()?)?)
+}
+
+/// Two hosts, 10.0.0.10 and 10.0.0.11, each a network namespace with a `tap0`. They are bridged
+/// with the lab itself, which is 10.0.0.1.
+pub(crate) fn two_hosts(site: &Site) -> Outcome<[VmmProcess; 2]> {
+    sh("ip link add rack type bridge; ip addr add 10.0.0.1/24 dev rack; ip link set rack up
+        for n in 0 1; do
+          ip netns add host$n
+          ip link add to$n up master rack type veth peer uplink netns host$n
+          printf '%s\n' 'link add switch up type bridge' \"addr add 10.0.0.1$n/24 dev switch\" \
+            'link set uplink up master switch' 'tuntap add tap0 mode tap' \
+            'link set tap0 up master switch' | ip -n host$n -batch -
+        done")?;
+    let host = |name| {
+        let mut command = Command::new("ip");
+        command.args(["netns", "exec", name]).arg(site.command().get_program());
+        // The lab's one CPU can keep a peer waiting for long.
+        site.vmm_with(command.args(["--insecure", "--timeout", "2min"]))
+    };
+    Ok([host("host0")?, host("host1")?])
+}
+
+/// Makes one of [`two_hosts`] listen.
+pub(crate) fn listen(hosts: &[VmmProcess; 2], host: usize) -> Outcome<Endpoint> {
+    Ok(hosts[host].listen_with(json!({ "listen": format!("tcp://10.0.0.1{host}:7000") }))?)
+}
+
+pub(crate) fn assert_log_is_clean(vm: &mut VmmProcess) -> Outcome {
+    assert_eq!(vm.console.shell(&format!("dmesg | grep -E '{COMPLAINTS}' || true"))?, "");
+    Ok(())
+}
+
+#[test]
+fn every_device_works_on_the_oldest_host_kernel() -> Outcome {
+    in_lab(
+        || Ok(Lab::get(LabKernel::Oldest)?),
+        |site| {
+            let (guest, disk) = (SmallGuest::get()?, site.path("disk"));
+            sh(&format!("head -c 8M /dev/urandom >{}", disk.display()))?;
+            sh(
+                "ip tuntap add tap0 mode tap; ip addr add 10.0.0.1/24 dev tap0; ip link set tap0 up",
+            )?;
+            let mut run = site.command();
+            run.args(
+                "run --memory 128M --cache 32M --net tap0 --timeout 2min --cmdline".split(' '),
+            )
+            .arg("console=ttyS0 quiet");
+            let mut vm = site.vmm_with(
+                run.arg("--kernel")
+                    .arg(guest.vmlinux)
+                    .arg("--initrd")
+                    .arg(guest.initrd)
+                    .arg("--disk")
+                    .arg(&disk),
+            )?;
+            vm.console.expect(SmallGuest::PROMPT)?;
+
+            // While the disk is open, its pages stay in the guest's cache. Only the device wrote them.
+            let checksum = sh(&format!("md5sum <{}", disk.display()))?;
+            vm.console.shell("exec 3</dev/vda; cat /dev/vda >/dev/null")?;
+            fs::File::options()
+                .write(true)
+                .open(&disk)?
+                .write_all(b"changed behind the guest's back")?;
+            vm.console.shell("dd if=/dev/zero of=/tmp/flood bs=1M count=32; rm /tmp/flood")?;
+            assert_eq!(vm.console.shell("md5sum </dev/vda")?, checksum.trim());
+            vm.console.shell("echo written | dd of=/dev/vda conv=fsync")?;
+            assert!(fs::read(&disk)?.starts_with(b"written\n"));
+
+            assert_eq!(vm.console.shell("head -c 5000 /dev/hwrng | wc -c")?, "5000");
+            vm.console.shell("ip addr add 10.0.0.2/24 dev eth0; ip link set eth0 up; ping -c 1 -W 60 -s 4000 10.0.0.1")?;
+            let now = || SystemTime::UNIX_EPOCH.elapsed().map(|time| time.as_secs());
+            let (before, clock) =
+                (now()?, vm.console.shell("cat /sys/class/rtc/rtc0/since_epoch")?.parse()?);
+            assert!((before..=now()?).contains(&clock));
+            let alarm = "echo +2 >/sys/class/rtc/rtc0/wakealarm; until grep -qE '[1-9] +IO-APIC.*rtc0' /proc/interrupts; do sleep 1; done";
+            vm.console.shell(alarm)?;
+
+            // Longer than the kernel lets a CPU be stuck.
+            vm.console.shell("echo 2 >/proc/sys/kernel/watchdog_thresh")?;
+            vm.set_paused(true)?;
+            thread::sleep(Duration::from_secs(size(6, 60)));
+            vm.set_paused(false)?;
+            assert_log_is_clean(&mut vm)?;
+
+            vm.console.send("touch /tmp/old; reboot -f")?;
+            vm.console.expect("Restarting system")?;
+            vm.console.expect(SmallGuest::PROMPT)?;
+            assert_eq!(vm.console.shell("test ! -e /tmp/old && head -c 7 /dev/vda")?, "written");
+            vm.act("PressPowerButton")?;
+            vm.console.expect("Power down")?;
+            assert!(vm.process.wait()?.success());
+            Ok(())
+        },
+    )
+}
+
+/// Sends the guest numbers and checks their echo, for as long as somebody wants to hear of that.
+fn echo_stream(listener: &TcpListener, echoed: &mpsc::SyncSender<()>) -> Outcome {
+    let (mut stream, _) = listener.accept()?;
+    for number in 0_u32.. {
+        let (sent, mut echo) = (number.to_le_bytes().repeat(1000), [0; 4000]);
+        stream.write_all(&sent).and_then(|()| stream.read_exact(&mut echo))?;
+        assert!(echo[..] == sent[..], "the stream is corrupt");
+        if echoed.try_send(()) == Err(mpsc::TrySendError::Disconnected(())) {
+            break;
+        }
+        thread::sleep(Duration::from_millis(200));
+    }
+    Ok(())
+}
+
+/// Each loop makes a file after every round, and ends at its first failure.
+const LOOPS: [&str; 4] = [
+    "head -c 65536 /dev/urandom >/tmp/block && dd if=/tmp/block of=/dev/vda bs=65536 oflag=direct status=none \
+     && dd if=/dev/vda bs=65536 count=1 iflag=direct status=none | cmp - /tmp/block",
+    "taskset 1 usleep 300000",
+    "taskset 2 usleep 300000",
+    "read now _ </proc/uptime && [ ${now/./} -ge ${last:-0} ] && last=${now/./} && usleep 300000",
+];
+
+#[test]
+fn a_busy_guest_migrates_again_and_again_between_hosts() -> Outcome {
+    in_lab(
+        || Ok(Lab::get(LabKernel::Current)?),
+        |site| {
+            let (guest, disk) = (SmallGuest::get()?, site.path("disk"));
+            sh(&format!("head -c 8M /dev/urandom >{}", disk.display()))?;
+            // Slow, so that faults are outstanding whenever the guest is stopped.
+            let brick = site.brick_with(&site.url(Transport::Unix), 192, &["--latency", "1ms"])?;
+            let mut hosts = two_hosts(&site)?;
+            let boot = json!({ "kernel_image_path": guest.vmlinux, "initrd_path": guest.initrd, "boot_args": "console=ttyS0" });
+            hosts[0].api.put("/boot-source", boot)?;
+            hosts[0].api.put("/machine-config", json!({ "vcpu_count": 2, "mem_size_mib": 192 }))?;
+            hosts[0].api.put(
+                "/drives/d",
+                json!({ "drive_id": "d", "path_on_host": disk, "is_root_device": false }),
+            )?;
+            hosts[0].api.put(
+                "/network-interfaces/e",
+                json!({ "iface_id": "e", "host_dev_name": "tap0" }),
+            )?;
+            hosts[0].use_bricks(&[&brick.url], 48)?;
+            hosts[0].act("InstanceStart")?;
+
+            let lacking = json!({ "listen": "tcp://10.0.0.11:7000", "network_overrides": [{ "iface_id": "e", "host_dev_name": "tap9" }] });
+            assert_refused(
+                hosts[0].migrate(&hosts[1].listen_with(lacking)?, Mode::Auto),
+                &["no tap called \"tap9\""],
+            );
+            hosts[0].console.expect("Bringing up secondary CPUs")?;
+            hosts[0].migrate(&listen(&hosts, 1)?, Mode::Handoff)?;
+            let (mut here, vm) = (1, &mut hosts[1]);
+            vm.console.expect(SmallGuest::PROMPT)?;
+            vm.console.shell("ip addr add 10.0.0.2/24 dev eth0; ip link set eth0 up")?;
+
+            // Pages that only the device has written, and that stay in the guest's cache.
+            let cached = "dd if=/dev/vda bs=1M skip=1 status=none | md5sum";
+            let checksum = sh(&cached.replace("/dev/vda", &disk.to_string_lossy()))?;
+            vm.console.shell("exec 3</dev/vda; cat /dev/vda >/dev/null")?;
+            let (listener, (echoed, echoes)) =
+                (TcpListener::bind("10.0.0.1:7")?, mpsc::sync_channel(0));
+            let stream = thread::spawn(move || echo_stream(&listener, &echoed));
+            vm.console.shell("(nc 10.0.0.1 7 -e /bin/cat &)")?;
+            for (index, body) in LOOPS.iter().enumerate() {
+                vm.console.shell(&format!("(while {body}; do : >/tmp/round{index}; done &)"))?;
+            }
+
+            let mut random = fastrand::Rng::with_seed(4);
+            for mode in
+                [Mode::Flush, Mode::Handoff, Mode::Auto].into_iter().cycle().take(size(3, 10))
+            {
+                thread::sleep(Duration::from_millis(random.u64(..1500)));
+                let report = hosts[here].migrate(&listen(&hosts, 1 - here)?, mode)?;
+                println!("{report:?}");
+                here = 1 - here;
+                echoes.recv_timeout(Duration::from_secs(300))?;
+                let every_loop_goes_on = "rm -f /tmp/round?; for n in 0 1 2 3; do until [ -e /tmp/round$n ]; do usleep 300000; done; done";
+                hosts[here].console.shell(every_loop_goes_on)?;
+            }
+            drop(echoes);
+            stream.join().expect("the stream is sound")?;
+            let vm = &mut hosts[here];
+            vm.console.shell("ping -c 1 -W 60 10.0.0.1")?;
+            assert_eq!(vm.console.shell(cached)?, checksum.trim());
+            assert_log_is_clean(vm)?;
+            assert!(vm.process.terminate()?.success());
+            assert_empty(&brick);
+            Ok(())
+        },
+    )
+}

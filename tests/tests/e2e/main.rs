@@ -1,0 +1,12 @@
+//! Uses the binary as a user does: with the probe guest on this host's KVM, and with Linux in the lab.
+
+mod api;
+mod benchmarks;
+mod debian;
+mod failures;
+mod life_cycle;
+mod linux;
+mod migration;
+mod paging;
+mod refusals;
+mod snapshots;

@@ -1,0 +1,223 @@
+//! Migrations that nothing disturbs, but for their user.
+
+use std::fs;
+
+use harness::{Transport, VmmProcess};
+use serde_json::json;
+use tests::{
+    Outcome, Relay, Trap, assert_empty, assert_refused, await_beats, brickvm, churn, eventually,
+    process_status, site, size,
+};
+use vmm::{MigrationStatus, Mode, Phase};
+
+const MODES: [Mode; 3] = [Mode::Auto, Mode::Flush, Mode::Handoff];
+
+/// Threads and descriptors.
+fn holdings(vm: &VmmProcess) -> Outcome<(usize, usize)> {
+    Ok((
+        process_status(vm, "Threads")?,
+        fs::read_dir(format!("/proc/{}/fd", vm.process.id()))?.count(),
+    ))
+}
+
+/// Moves a busy guest to and fro, and checks that nothing is wrong, lost, doubled or leaked.
+fn soak(bricks: &[Transport], migrations: usize) -> Outcome {
+    let site = site()?;
+    let bricks = bricks.iter().map(|kind| site.brick(*kind, 128)).collect::<Result<Vec<_>, _>>()?;
+    let urls: Vec<_> = bricks.iter().map(|brick| &brick.url).collect();
+    let (mut here, mut there) =
+        (site.probe_vm(if urls.is_empty() { 64 } else { 160 }, &urls, 16)?, site.vmm()?);
+    let idle = holdings(&there)?;
+    here.probe().fill()?;
+    churn(&mut here)?;
+    for mode in MODES.into_iter().cycle().take(migrations) {
+        let report = here.migrate(&there.listen()?, mode)?;
+        assert!(mode == Mode::Auto || report.mode == Some(mode), "{report:?}");
+        assert_eq!([here.state()?, there.state()?], ["Not started", "Running"]);
+        std::mem::swap(&mut here, &mut there);
+        await_beats(&mut here)?;
+    }
+    let (last_dots, beats) = here.probe().stop()?;
+    let dots = last_dots + there.console.unread().0.len();
+    assert_eq!(dots as u64, beats);
+    here.probe().verify()?;
+    eventually("the source holds no more than an idle VMM", || Ok(holdings(&there)? <= idle))?;
+    assert!(there.process.terminate()?.success() && here.process.terminate()?.success());
+    bricks.iter().for_each(assert_empty);
+    Ok(())
+}
+
+#[test]
+fn a_guest_on_bricks_survives_many_migrations() -> Outcome {
+    soak(&[Transport::Tcp, Transport::Unix], size(30, 500))
+}
+
+#[test]
+fn a_guest_on_local_ram_survives_many_migrations() -> Outcome {
+    soak(&[], size(12, 200))
+}
+
+#[test]
+fn pages_on_bricks_do_not_move() -> Outcome {
+    let site = site()?;
+    let brick = site.brick(Transport::Tcp, 512)?;
+    let (mut source, mut destination) = (site.probe_vm(512, &[&brick.url], 16)?, site.vmm()?);
+    source.probe().fill()?;
+    let clock = source.probe().clock()?;
+    let to = destination.listen_with(json!({ "cache_mib": 8 }))?;
+    let said = brickvm(
+        &site,
+        &format!("migrate --api-sock {} --to {to} --mode flush", source.socket.display()),
+    )?;
+    assert!(said.starts_with("completed by flush"), "{said}");
+    let report = source.migration()?;
+    assert!(
+        report.bytes_moved < 40 << 20
+            && report.blackout_ms > 0.0
+            && report.total_ms > report.blackout_ms
+    );
+    eventually("both agree", || Ok(destination.migration()?.bytes_moved == report.bytes_moved))?;
+    assert!(destination.memory()?.resident_mib >= 3, "it was not warmed");
+    assert_eq!(brick.status()?.leases[0].epoch, 2);
+
+    assert!(source.process.terminate()?.success());
+    assert!(destination.probe().clock()? > clock);
+    destination.probe().verify()?;
+    assert!(destination.memory()?.resident_mib <= 8);
+    Ok(())
+}
+
+#[test]
+fn auto_hands_off_what_does_not_fit_the_blackout() -> Outcome {
+    let site = site()?;
+    let brick = site.brick(Transport::Unix, 64)?;
+    let mut vm = site.probe_vm(64, &[&brick.url], 16)?;
+    vm.probe().fill()?;
+    churn(&mut vm)?;
+    for (max_blackout_ms, expected) in [(0, Mode::Handoff), (600_000, Mode::Flush)] {
+        let next = site.vmm()?;
+        let link = Relay::to(&next.listen()?)?;
+        link.set_trap(Some(Trap::Message("Updated")));
+        vm.api.put(
+            "/migration/send",
+            json!({ "destination": link.url(), "max_blackout_ms": max_blackout_ms }),
+        )?;
+        crate::failures::dirty_before_the_blackout(&mut vm, &link, None)?;
+        assert_eq!(vm.migration_outcome()?.mode, Some(expected));
+        vm = next;
+    }
+    vm.probe().stop()?;
+    Ok(vm.probe().verify()?)
+}
+
+#[test]
+fn a_paused_vm_arrives_paused() -> Outcome {
+    let site = site()?;
+    let brick = site.brick(Transport::Unix, 64)?;
+    for bricks in [&[&brick.url][..], &[]] {
+        let (mut source, mut destination) = (site.probe_vm(64, bricks, 8)?, site.vmm()?);
+        source.probe().fill()?;
+        source.set_paused(true)?;
+        source.migrate(
+            &destination.listen_with(json!({ "listen": site.url(Transport::Unix) }))?,
+            Mode::Auto,
+        )?;
+        assert_eq!(destination.state()?, "Paused");
+        destination.set_paused(false)?;
+        destination.probe().verify()?;
+    }
+    Ok(())
+}
+
+#[test]
+fn either_side_can_cancel_until_the_commit() -> Outcome {
+    let site = site()?;
+    let brick = site.brick(Transport::Unix, 64)?;
+    let (mut source, mut destination) = (site.probe_vm(64, &[&brick.url], 8)?, site.vmm()?);
+    source.probe().fill()?;
+    churn(&mut source)?;
+    let link = Relay::to(&destination.listen()?)?;
+    for (message, phase) in
+        [("Ready", Phase::Prepare), ("Updated", Phase::Warm), ("Restored", Phase::Blackout)]
+    {
+        for at_source in [true, false] {
+            link.set_trap(Some(Trap::Message(message)));
+            source.send(link.url(), Mode::Auto)?;
+            link.await_trap()?;
+            assert_eq!(
+                (source.migration()?.status, source.migration()?.phase),
+                (MigrationStatus::Active, Some(phase))
+            );
+            assert_refused(source.set_paused(true), &["a migration is in progress"]);
+            let canceller = if at_source { &source } else { &destination };
+            canceller.api.delete("/migration")?;
+            assert_eq!(canceller.migration_outcome()?.status, MigrationStatus::Cancelled);
+            link.set_trap(None);
+            assert_ne!(source.migration_outcome()?.status, MigrationStatus::Completed);
+            assert_ne!(destination.migration_outcome()?.status, MigrationStatus::Completed);
+            await_beats(&mut source)?;
+        }
+    }
+    link.set_trap(Some(Trap::Message("Running")));
+    source.send(link.url(), Mode::Flush)?;
+    link.await_trap()?;
+    assert!(source.api.delete("/migration").is_err());
+    link.set_trap(None);
+    assert_eq!(source.migration_outcome()?.status, MigrationStatus::Completed);
+    destination.probe().stop()?;
+    Ok(destination.probe().verify()?)
+}
+
+#[test]
+fn a_destination_that_lacks_something_refuses_before_the_guest_is_touched() -> Outcome {
+    let site = site()?;
+    let (brick, disk, other) =
+        (site.brick(Transport::Tcp, 64)?, site.path("disk"), site.path("other"));
+    fs::write(&disk, [0; 1024]).and(fs::write(&other, [0; 512]))?;
+    let (to_brick, mut source, destination) = (Relay::to(&brick.url)?, site.vmm()?, site.vmm()?);
+    let drive = json!({ "drive_id": "d", "path_on_host": disk, "is_root_device": false });
+    source.api.put("/drives/d", &drive)?;
+    source.boot_probe(&site, 64, &[to_brick.url()], 8)?;
+
+    let moved = |path| json!({ "drive_overrides": [{ "drive_id": "d", "path_on_host": path }] });
+    for (overrides, brick_is_cut, cause) in [
+        (moved(site.path("missing")), false, "No such file"),
+        (moved(other), false, "has 1024 bytes"),
+        (
+            json!({ "network_overrides": [{ "iface_id": "e", "host_dev_name": "t" }] }),
+            false,
+            "no network interface",
+        ),
+        (json!({ "cache_mib": 1 }), false, "too small"),
+        (json!({}), true, "the brick at"),
+    ] {
+        to_brick.set_cut(brick_is_cut);
+        assert_refused(
+            source.migrate(&destination.listen_with(overrides)?, Mode::Auto),
+            &["destination refused", cause],
+        );
+        let report = source.migration()?;
+        assert_eq!((report.phase, report.blackout_ms), (Some(Phase::Prepare), 0.0));
+    }
+    to_brick.set_cut(false);
+    assert_refused(
+        source.migrate(&site.url(Transport::Unix), Mode::Auto),
+        &["cannot reach the destination"],
+    );
+    source.probe().verify()?;
+
+    let rival = || {
+        let run = format!(
+            "run --kernel {} --memory 8M --cmdline ;poweroff --disk {}",
+            site.probe().display(),
+            disk.display()
+        );
+        brickvm(&site, &run)
+    };
+    assert_refused(rival(), &["in use"]);
+    source.migrate(&destination.listen()?, Mode::Auto)?;
+    drop(source);
+    assert_refused(rival(), &["in use"]);
+    drop(destination);
+    Ok(rival().map(drop)?)
+}

@@ -1,0 +1,183 @@
+//! Guest RAM on bricks, and what happens when they fail.
+
+use harness::{Transport, VmmProcess};
+use nix::sys::signal::Signal;
+use serde_json::{Value, json};
+use tests::{
+    Outcome, Relay, Trap, assert_empty, assert_refused, brickvm, churn, eventually, process_status,
+    site, size,
+};
+use vmm::MemoryState;
+
+fn await_state(vm: &VmmProcess, state: MemoryState) -> Outcome<String> {
+    eventually(&format!("the VM is {state:?}"), || Ok(vm.memory()?.state == state))?;
+    Ok(vm.memory()?.cause.unwrap_or_default())
+}
+
+#[test]
+fn a_guest_far_larger_than_its_cache_keeps_every_page_and_its_vmm_stays_small() -> Outcome {
+    let (site, (memory, cache)) = (site()?, size((1024, 16), (8192, 128)));
+    let bricks =
+        [site.brick(Transport::Unix, memory / 2)?, site.brick(Transport::Tcp, memory / 2)?];
+    let mut vm = site.probe_vm(memory, &[&bricks[0].url, &bricks[1].url], cache)?;
+    vm.console.send("fill\nwrite 50000\nverify")?;
+    let mut peak = 0;
+    eventually("the guest is done", || {
+        peak = peak.max(process_status(&vm, "RssAnon")?);
+        vm.process.check_alive()?;
+        Ok(String::from_utf8_lossy(vm.console.unread().0).matches("ok ").count() == 3)
+    })?;
+    let bound = (cache + 16 + memory / 400) << 10;
+    println!("RssAnon peaked at {peak} KiB, of {bound} KiB allowed");
+    assert!(peak <= bound);
+    for brick in bricks {
+        assert!(brick.status()?.leases[0].resident_bytes >> 20 > memory as u64 * 2 / 5);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_guest_waits_for_a_frozen_brick_and_says_so() -> Outcome {
+    for transport in [Transport::Tcp, Transport::Unix] {
+        let site = site()?;
+        let mut brick = site.brick(transport, 64)?;
+        let mut vm = site.probe_vm(64, &[&brick.url], 8)?;
+        vm.probe().fill()?;
+        churn(&mut vm)?;
+        brick.process.signal(Signal::SIGSTOP);
+        assert!(await_state(&vm, MemoryState::Stalled)?.contains(&brick.url.to_string()));
+        assert!(vm.memory()?.resident_mib <= 8);
+        assert!(
+            brickvm(&site, &format!("status --api-sock {}", vm.socket.display()))?
+                .contains("stalled")
+        );
+        brick.process.signal(Signal::SIGCONT);
+        await_state(&vm, MemoryState::Healthy)?;
+        vm.probe().stop()?;
+        vm.probe().verify()?;
+    }
+    Ok(())
+}
+
+#[test]
+fn a_partition_longer_than_every_timeout_loses_nothing() -> Outcome {
+    let site = site()?;
+    let brick = site.brick_with(&site.url(Transport::Tcp), 64, &["--timeout", "1s"])?;
+    let link = Relay::to(&brick.url)?;
+    let mut vm = site.vmm_with(site.command().args(["--timeout", "2s"]))?;
+    vm.boot_probe(&site, 64, &[link.url()], 8)?;
+    vm.probe().fill()?;
+    churn(&mut vm)?;
+    link.set_trap(Some(Trap::Everything));
+    eventually("it is an orphan", || Ok(brick.status()?.leases[0].orphaned_ms > Some(3000)))?;
+    await_state(&vm, MemoryState::Stalled)?;
+    // Writes that timed out long ago arrive now.
+    link.set_trap(None);
+    await_state(&vm, MemoryState::Healthy)?;
+    vm.probe().stop()?;
+    vm.probe().verify()?;
+    assert_eq!(brick.status()?.leases[0].orphaned_ms, None);
+    Ok(())
+}
+
+#[test]
+fn a_brick_that_restarts_empty_is_not_believed() -> Outcome {
+    let site = site()?;
+    let brick = site.brick(Transport::Tcp, 64)?;
+    let (url, mut vm) = (brick.url.clone(), site.probe_vm(64, &[&brick.url], 8)?);
+    vm.probe().fill()?;
+    churn(&mut vm)?;
+    drop(brick);
+    await_state(&vm, MemoryState::Stalled)?;
+    let _restarted = site.brick_with(&url, 64, &[])?;
+    assert!(await_state(&vm, MemoryState::Lost)?.contains("restarted"));
+    assert!(vm.process.terminate()?.success());
+    assert!(vm.console.unread().0.iter().all(|byte| *byte == b'.'));
+    Ok(())
+}
+
+#[test]
+fn the_segments_of_a_killed_vmm_are_listed_as_orphans_and_can_be_reclaimed() -> Outcome {
+    let site = site()?;
+    let brick = site.brick(Transport::Tcp, 384)?;
+    let (killed, mut living) =
+        (site.probe_vm(256, &[&brick.url], 8)?, site.probe_vm(64, &[&brick.url], 8)?);
+    let leases = [killed.memory()?.lease, living.memory()?.lease].map(Option::unwrap_or_default);
+    living.probe().fill()?;
+    drop(killed);
+    let ask = |request: &str, more: &str| {
+        brickvm(&site, format!("brick {request} {} {more}", brick.url).trim())
+    };
+    eventually("it is listed", || {
+        Ok(ask("list", "")?
+            .lines()
+            .any(|line| line.contains(&leases[0]) && line.contains("orphan")))
+    })?;
+    assert_refused(ask("reclaim", &leases[1]), &["owner is connected"]);
+    assert_eq!(ask("reclaim", "--all")?, format!("reclaimed {}\n", leases[0]));
+    let listed: Value = serde_json::from_str(&ask("list", "--json")?)?;
+    assert_eq!((&listed["free_mib"], &listed["leases"][0]["id"]), (&json!(256), &json!(leases[1])));
+    Ok(living.probe().verify()?)
+}
+
+#[test]
+fn a_brick_reclaims_by_itself_if_it_is_told_to() -> Outcome {
+    let site = site()?;
+    let brick = site.brick_with(&site.url(Transport::Unix), 64, &["--reclaim-after", "1s"])?;
+    drop(site.probe_vm(64, &[&brick.url], 8)?);
+    eventually("it is reclaimed", || Ok(brick.status()?.free_segments == 1))?;
+    assert_empty(&brick);
+    Ok(())
+}
+
+#[test]
+fn no_fault_is_faster_than_the_emulated_link() -> Outcome {
+    // At 2 MiB a second, a page takes 1,953 µs.
+    for shaping in [["--latency", "1950us"], ["--bandwidth", "2M"]] {
+        let site = site()?;
+        let brick = site.brick_with(&site.url(Transport::Unix), 16, &shaping)?;
+        let mut vm = site.probe_vm(16, &[&brick.url], 8)?;
+        vm.probe().fill()?;
+        let before = vm.memory()?.pages_fetched;
+        let start = std::time::Instant::now();
+        vm.probe().sweep(300, false)?;
+        let report = vm.memory()?;
+        let misses = report.pages_fetched - before;
+        assert!(misses > 20 && report.fault_us.max >= 1950.0, "{report:?}");
+        // Guesses overlap their latencies, and random misses make few.
+        assert!(start.elapsed().as_micros() >= misses as u128 / 2 * 1950);
+    }
+    Ok(())
+}
+
+#[test]
+fn the_cache_of_a_running_vm_can_shrink_and_grow() -> Outcome {
+    let site = site()?;
+    let brick = site.brick(Transport::Unix, 128)?;
+    let mut vm = site.probe_vm(128, &[&brick.url], 64)?;
+    vm.probe().fill()?;
+    assert!(vm.memory()?.resident_mib > 50);
+    vm.api
+        .patch("/remote-memory", json!({ "cache_mib": 8, "policy": "fifo", "prefetch": false }))?;
+    eventually("it has shrunk", || Ok(process_status(&vm, "RssAnon")? < 24 << 10))?;
+    vm.api.patch("/remote-memory", json!({ "cache_mib": 256 }))?;
+    vm.probe().verify()?;
+    assert!(vm.memory()?.resident_mib > 120);
+    Ok(())
+}
+
+#[test]
+fn cleaning_keeps_the_dirty_cache_within_its_bound_unless_it_is_off() -> Outcome {
+    let site = site()?;
+    let brick = site.brick(Transport::Unix, 64)?;
+    let mut vm = site.probe_vm(64, &[&brick.url], 128)?;
+    vm.api.patch("/remote-memory", json!({ "max_dirty_mib": 128 }))?;
+    vm.probe().fill()?;
+    assert_eq!(vm.memory()?.pages_written, 0);
+    vm.api.patch("/remote-memory", json!({ "max_dirty_mib": 4 }))?;
+    eventually("it is clean", || {
+        Ok(vm.memory().map(|it| it.stored_mib >= 55 && it.dirty_mib <= 4)?)
+    })?;
+    assert_eq!(vm.memory()?.pages_evicted, 0);
+    Ok(())
+}

@@ -1,0 +1,141 @@
+//! Saving a VM to files, and loading it.
+
+use std::fs::{self, File};
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::PathBuf;
+
+use harness::{Site, Transport, VmmProcess};
+use serde_json::json;
+use tests::{Outcome, assert_empty, assert_refused, churn, process_status, site};
+use vmm::Mode;
+
+struct Files {
+    state: PathBuf,
+    memory: PathBuf,
+}
+
+impl Files {
+    fn of(site: &Site, vm: &VmmProcess) -> Outcome<Self> {
+        let files = Self { state: site.path("state"), memory: site.path("memory") };
+        vm.set_paused(true)?;
+        files.create(vm).map(|()| files)
+    }
+
+    fn create(&self, vm: &VmmProcess) -> Outcome {
+        Ok(vm.api.put(
+            "/snapshot/create",
+            json!({ "snapshot_path": self.state, "mem_file_path": self.memory }),
+        )?)
+    }
+
+    fn load(&self, vm: &VmmProcess) -> Outcome {
+        let backend = json!({ "backend_type": "File", "backend_path": self.memory });
+        Ok(vm.api.put(
+            "/snapshot/load",
+            json!({ "snapshot_path": self.state, "mem_backend": backend, "resume_vm": true }),
+        )?)
+    }
+}
+
+#[test]
+fn a_vm_with_most_of_its_ram_remote_is_saved_and_loaded_within_its_cache() -> Outcome {
+    let site = site()?;
+    let brick = site.brick(Transport::Tcp, 512)?;
+    let mut original = site.probe_vm(256, &[&brick.url], 16)?;
+    original.probe().fill()?;
+    churn(&mut original)?;
+    let files = Files::of(&site, &original)?;
+
+    let (mut local, mut paged) = (site.vmm()?, site.vmm()?);
+    paged.use_bricks(&[&brick.url], 8)?;
+    files.load(&paged).and(files.load(&local))?;
+    for vm in [&original, &paged] {
+        assert!(process_status(vm, "VmHWM")? < 40 << 10);
+    }
+    original.set_paused(false)?;
+    for vm in [&mut original, &mut local, &mut paged] {
+        vm.probe().stop()?;
+        vm.probe().verify()?;
+    }
+    Ok(())
+}
+
+#[test]
+fn ram_above_the_hole_survives_paging_migration_and_snapshots() -> Outcome {
+    let site = site()?;
+    let brick = site.brick(Transport::Unix, 3328)?;
+    let mut vm = site.probe_vm(3328, &[&brick.url], 16)?;
+    for (index, mode) in
+        [Mode::Flush, Mode::Handoff, Mode::Flush, Mode::Handoff].into_iter().enumerate()
+    {
+        if index == 2 {
+            let files = Files::of(&site, &vm)?;
+            assert!(
+                fs::metadata(&files.memory)?.blocks() * 512 < 256 << 20,
+                "the file is not sparse"
+            );
+            vm = site.vmm()?;
+            files.load(&vm)?;
+        }
+        // The pages are random, so one in thirteen is above the hole.
+        vm.console.send("write 4000")?;
+        let mut next = site.vmm()?;
+        vm.console.expect("ok ").and_then(|_| vm.console.expect("\n"))?;
+        vm.migrate(&next.listen()?, mode)?;
+        std::mem::swap(&mut vm, &mut next);
+    }
+    Ok(vm.probe().verify()?)
+}
+
+#[test]
+fn a_damaged_snapshot_is_refused_and_leaks_nothing() -> Outcome {
+    let site = site()?;
+    let (brick, mut original) = (site.brick(Transport::Unix, 16)?, site.probe_vm(16, &[], 0)?);
+    original.probe().fill()?;
+    let (files, mut vm) = (Files::of(&site, &original)?, site.vmm()?);
+    vm.use_bricks(&[&brick.url], 8)?;
+    let mut random = fastrand::Rng::with_seed(9);
+    for path in [&files.state, &files.memory] {
+        let (intact, file) = (fs::read(path)?, File::options().write(true).open(path)?);
+        for place in [8, 12, intact.len() - 1]
+            .into_iter()
+            .chain(std::iter::repeat_with(|| random.usize(8..intact.len())).take(8))
+        {
+            file.write_all_at(&[intact[place] ^ 4], place as u64)?;
+            assert_refused(files.load(&vm), &["damaged or truncated"]);
+            file.set_len(place as u64)?;
+            assert_refused(files.load(&vm), &["damaged or truncated"]);
+            file.write_all_at(&intact, 0)?;
+            assert_empty(&brick);
+        }
+    }
+    assert_refused(
+        Files { state: files.memory.clone(), memory: files.state.clone() }.load(&vm),
+        &["not the state file"],
+    );
+    files.load(&vm)?;
+    Ok(vm.probe().verify()?)
+}
+
+#[test]
+fn a_snapshot_that_fails_leaves_the_earlier_one_whole() -> Outcome {
+    let site = site()?;
+    let brick = site.brick(Transport::Tcp, 64)?;
+    let mut original = site.probe_vm(64, &[&brick.url], 8)?;
+    original.probe().fill()?;
+    let files = Files::of(&site, &original)?;
+    original.set_paused(false)?;
+    original.probe().fill()?;
+    assert_refused(files.create(&original), &["pause it first"]);
+    original.set_paused(true)?;
+    assert_refused(
+        Files { state: files.memory.clone(), memory: files.memory.clone() }.create(&original),
+        &["a file each"],
+    );
+    drop(brick);
+    assert_refused(files.create(&original), &["the brick at"]);
+
+    let mut vm = site.vmm()?;
+    files.load(&vm)?;
+    Ok(vm.probe().verify()?)
+}
