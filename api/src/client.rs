@@ -50,6 +50,11 @@ impl Client {
         Ok(serde_json::from_slice(&self.call(Method::GET, route, Vec::new())?)?)
     }
 
+    /// `GET`s a `route` whose reply is not JSON.
+    pub fn get_text(&self, route: &str) -> Result<String> {
+        Ok(String::from_utf8_lossy(&self.call(Method::GET, route, Vec::new())?).into_owned())
+    }
+
     /// `PUT`s `body` to `route`.
     pub fn put(&self, route: &str, body: impl Serialize) -> Result<()> {
         self.call(Method::PUT, route, serde_json::to_vec(&body)?).map(drop)

@@ -2,22 +2,23 @@
 
 use std::io;
 use std::os::fd::OwnedFd;
-use std::os::unix::net::UnixListener;
 use std::path::{self, Path};
 use std::sync::Arc;
 use std::thread;
 
 use axum::extract::DefaultBodyLimit;
-use axum::http::{Method, Uri};
+use axum::http::{Method, StatusCode, Uri};
 use axum::routing::get;
 use axum::{Json, Router};
+use remote_mem::BrickStatus;
 use remote_mem::net::{Endpoint, ListenError, Listener};
+use tokio::net::{TcpListener, UnixListener};
 use utoipa::openapi::{Info, OpenApiBuilder};
 use utoipa_axum::router::OpenApiRouter;
 use vmm::Vmm;
 
 use crate::exchange::{Fault, MAX_BODY};
-use crate::routes;
+use crate::{metrics, routes};
 
 /// Why the API cannot be served.
 #[derive(Debug, thiserror::Error)]
@@ -30,7 +31,7 @@ pub enum ServerError {
     Io(#[from] io::Error),
 }
 
-/// The REST socket of one VMM. Dropping it removes the socket.
+/// The REST socket of one VMM, or the metrics of a brick. Dropping it removes a Unix socket.
 pub struct Server {
     listener: Listener,
 }
@@ -43,14 +44,34 @@ impl Server {
 
     /// Starts to answer for `vmm`, on a thread of its own.
     pub fn serve(&self, vmm: Arc<Vmm>) -> Result<(), ServerError> {
-        let socket = UnixListener::from(OwnedFd::from(self.listener.socket().try_clone()?));
+        self.start(router(vmm))
+    }
+
+    /// Answers `GET /metrics` at `listener` with a brick's `status`, for as long as it has one.
+    pub fn for_brick(
+        listener: Listener,
+        status: impl Fn() -> Option<BrickStatus> + Clone + Send + Sync + 'static,
+    ) -> Result<Self, ServerError> {
+        let (server, answer) = (Self { listener }, async move || {
+            status().as_ref().map(metrics::of_brick).ok_or(StatusCode::GONE)
+        });
+        server.start(Router::new().route("/metrics", get(answer))).map(|()| server)
+    }
+
+    fn start(&self, router: Router) -> Result<(), ServerError> {
+        let socket = self.listener.socket().try_clone()?;
         socket.set_nonblocking(true)?;
         let runtime = tokio::runtime::Builder::new_current_thread()
             .enable_all()
             .thread_name("api")
             .build()?;
-        let socket = runtime.block_on(async { tokio::net::UnixListener::from_std(socket) })?;
-        let serve = async { axum::serve(socket, router(vmm)).await };
+        let (socket, entered) = (OwnedFd::from(socket), runtime.enter());
+        let serve = if matches!(self.listener.endpoint(), Endpoint::Unix(_)) {
+            axum::serve(UnixListener::from_std(socket.into())?, router).into_future()
+        } else {
+            axum::serve(TcpListener::from_std(socket.into())?, router).into_future()
+        };
+        drop(entered);
         thread::Builder::new().name("api".into()).spawn(move || runtime.block_on(serve))?;
         Ok(())
     }

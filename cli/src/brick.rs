@@ -2,13 +2,14 @@
 
 use std::io::{self, Write};
 use std::num::NonZeroU64;
-use std::sync::mpsc;
+use std::path::PathBuf;
+use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use anyhow::Result;
 use clap::{Args, Subcommand};
 use remote_mem::net::{Endpoint, Listener};
-use remote_mem::{Brick, BrickClient, BrickSettings, LeaseId, SEGMENT_SIZE, Shaping};
+use remote_mem::{Brick, BrickClient, BrickSettings, LeaseId, RdmaChoice, SEGMENT_SIZE, Shaping};
 use serde_json::json;
 
 use crate::signals::StopSignals;
@@ -19,12 +20,21 @@ const SEGMENT_MIB: usize = SEGMENT_SIZE >> 20;
 #[derive(Args)]
 #[command(args_conflicts_with_subcommands = true, subcommand_negates_reqs = true)]
 pub(crate) struct Arguments {
-    /// Where to listen: tcp://HOST:PORT, or unix:PATH for an emulated brick. Each is printed once it listens
+    /// Where to listen: tcp://HOST:PORT, rdma://HOST:PORT, or unix:PATH for an emulated brick. Each is printed once it listens
     #[arg(long, value_name = "URL", required = true)]
     listen: Vec<Endpoint>,
     /// How much RAM to lend, in whole segments of 128 MiB
     #[arg(long, value_name = "SIZE", required = true, value_parser = capacity)]
     capacity: Option<usize>,
+    /// Lend this file or DAX device, such as one on hugetlbfs. What it holds is overwritten
+    #[arg(long, value_name = "FILE")]
+    memory_file: Option<PathBuf>,
+    /// The RDMA port, as DEVICE[:PORT[:GID]] [default: the one that has the listening address]
+    #[arg(long, value_name = "PORT")]
+    rdma_device: Option<RdmaChoice>,
+    /// Answer GET /metrics at this tcp:// or unix: URL, which is printed after the others
+    #[arg(long, value_name = "URL")]
+    metrics: Option<Endpoint>,
     /// Add this to every request for pages, such as 5us
     #[arg(long, value_name = "TIME", value_parser = latency)]
     latency: Option<Duration>,
@@ -105,12 +115,22 @@ impl Arguments {
         let (stop, stopped) = mpsc::channel();
         StopSignals::block()?.handle(move || _ = stop.send(()))?;
         let mut settings = BrickSettings::new(self.capacity.unwrap_or_default() << 20);
-        settings.timeout = self.timeout;
+        (settings.timeout, settings.memory) = (self.timeout, self.memory_file);
+        settings.rdma = self.rdma_device.unwrap_or_default();
         (settings.shaping.latency, settings.shaping.bandwidth) =
             (self.latency.unwrap_or_default(), self.bandwidth);
         let listeners = self.listen.iter().map(|url| Listener::bind(url, self.insecure));
-        let brick = Brick::start(settings, listeners.collect::<Result<_, _>>()?)?;
-        brick.endpoints().for_each(|url| _ = writeln!(io::stdout(), "{url}"));
+        let brick = Arc::new(Brick::start(settings, listeners.collect::<Result<_, _>>()?)?);
+        let metrics = self.metrics.map(|url| Listener::bind(&url, self.insecure)).transpose()?;
+        brick
+            .endpoints()
+            .chain(metrics.iter().map(Listener::endpoint))
+            .for_each(|url| _ = writeln!(io::stdout(), "{url}"));
+        // Weak, so that the brick ends with this function, and removes its sockets.
+        let watched = Arc::downgrade(&brick);
+        let status = move || watched.upgrade().map(|brick| brick.status());
+        let _metrics =
+            metrics.map(|listener| api::Server::for_brick(listener, status)).transpose()?;
         while stopped.recv_timeout(Duration::from_secs(1)).is_err() {
             self.reclaim_after.into_iter().for_each(|age| brick.reclaim_orphans(age));
         }

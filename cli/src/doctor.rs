@@ -4,7 +4,7 @@ use std::fs::File;
 use std::process::Command;
 
 use anyhow::{Result, ensure};
-use remote_mem::UserfaultSupport;
+use remote_mem::{RdmaChoice, UserfaultSupport};
 
 use crate::table;
 
@@ -49,11 +49,16 @@ pub(crate) fn run() -> Result<()> {
     let qemu =
         qemu.map_err(|_| "install qemu-system-x86, for the lab and for `bench migrate`".into());
 
+    let rdma = RdmaChoice::default()
+        .resolve(None)
+        .map(|port| format!("rdma:// bricks can be used, as through {port}"));
+
     let findings = [
         ("KVM", kvm),
         ("userfaultfd", paging),
         ("hardware", hardware),
         ("taps", taps),
+        ("RDMA", rdma.as_deref().map_err(ToString::to_string)),
         ("QEMU", qemu),
     ];
     table::print(&[], findings.map(|(name, finding)| check(name, finding)))?;

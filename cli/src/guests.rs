@@ -74,6 +74,9 @@ pub(crate) struct InLab {
     /// Give the lab Linux 6.1, the oldest that brickvm supports, in place of 6.12
     #[arg(long)]
     oldest_kernel: bool,
+    /// Give it a soft-RoCE device, with the address 10.99.0.1
+    #[arg(long)]
+    rdma: bool,
     /// It runs as root, sees this host's files read-only, and can write under $TMPDIR
     #[arg(required = true, trailing_var_arg = true)]
     command: Vec<String>,
@@ -83,6 +86,7 @@ impl InLab {
     pub(crate) fn run(self) -> Result<ExitCode> {
         let lab =
             Lab::get(if self.oldest_kernel { LabKernel::Oldest } else { LabKernel::Current })?;
+        let lab = if self.rdma { lab.with_rdma() } else { lab };
         Ok(lab.run(&self.command, &mut io::stdout())?.into())
     }
 }

@@ -4,7 +4,7 @@
 //! |---|---|
 //! | `vm`, `terminal`, `private_brick` | Being a VMM: `run`, and the idle one of `--api-sock` |
 //! | `brick` | Being a brick, and asking one |
-//! | `status`, `migrate` | Acting on a VMM |
+//! | `status`, `top`, `migrate` | Acting on a VMM |
 //! | `doctor`, `demo`, `guests` | What this host can do, showing it, and images and the lab |
 //! | `bench` | The benchmarks |
 //! | `units`, `signals`, `table` | Sizes as people type them, signals to stop, and tables |
@@ -22,6 +22,7 @@ mod signals;
 mod status;
 mod table;
 mod terminal;
+mod top;
 mod units;
 mod vm;
 
@@ -57,13 +58,15 @@ enum Command {
     Run(vm::Run),
     /// Show the VM at --api-sock, its memory and its last migration
     Status(status::Arguments),
+    /// Watch the faults, the cache and the bricks of the VM at --api-sock
+    Top(top::Arguments),
     /// Move the VM at --api-sock to another VMM
     Migrate(migrate::Arguments),
     /// Tell what this host can do, and how to mend what it cannot
     Doctor,
     /// Boot Debian's kernel on a brick, fill its memory, move it, and check it
     Demo,
-    /// Measure faults and migrations
+    /// Measure faults, the cache and migrations
     #[command(subcommand)]
     Bench(bench::Benchmark),
     /// Put a guest's kernel, initrd and disk in a folder
@@ -92,6 +95,7 @@ fn dispatch(Arguments { api_sock, idle, command }: Arguments) -> Result<ExitCode
         Some(Command::Brick(brick)) => brick.run()?,
         Some(Command::PrivateBrick(brick)) => brick.serve()?,
         Some(Command::Status(status)) => status.run(&api::Client::new(socket()))?,
+        Some(Command::Top(top)) => top.run(&api::Client::new(socket()))?,
         Some(Command::Migrate(migrate)) => migrate.run(api::Client::new(socket()))?,
         Some(Command::Doctor) => doctor::run()?,
         Some(Command::Demo) => demo::run()?,

@@ -7,7 +7,6 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use api::Client;
 use clap::Args;
-use clap::builder::{PossibleValuesParser, TypedValueParser};
 use indicatif::{ProgressBar, ProgressStyle};
 use remote_mem::net::Endpoint;
 use vmm::{MigrationReport, MigrationRequest, MigrationStatus, Mode};
@@ -22,16 +21,11 @@ pub(crate) struct Arguments {
     to: Endpoint,
     /// flush sends the last dirty pages before the hand-over, handoff after it; auto flushes if
     /// that fits --max-blackout
-    #[arg(long, default_value = "auto", value_parser = mode())]
+    #[arg(long, default_value = "auto", value_parser = units::word::<Mode>(&["auto", "flush", "handoff"]))]
     mode: Mode,
     /// For how long auto may stop the guest in order to flush [default: 50ms]
     #[arg(long, value_name = "TIME", value_parser = units::time)]
     max_blackout: Option<Duration>,
-}
-
-fn mode() -> impl TypedValueParser<Value = Mode> {
-    PossibleValuesParser::new(["auto", "flush", "handoff"])
-        .try_map(|name| serde_json::from_value(name.into()))
 }
 
 impl Arguments {

@@ -6,7 +6,7 @@ use anyhow::Result;
 use api::{Client, ClientError};
 use clap::Args;
 use serde_json::{Value, json};
-use vmm::{MemoryReport, MigrationReport, MigrationStatus};
+use vmm::{Access, MemoryReport, MemoryState, MigrationReport, MigrationStatus};
 
 use crate::table::{self, word};
 
@@ -52,29 +52,42 @@ fn with_cause(text: String, cause: Option<&String>) -> String {
     cause.map_or(text.clone(), |cause| format!("{text}: {cause}"))
 }
 
-fn memory_rows(memory: &MemoryReport) -> [(&'static str, String); 4] {
-    let bricks: Vec<_> = memory.settings.bricks.iter().map(ToString::to_string).collect();
-    let times = &memory.fault_us;
-    [
-        ("health", with_cause(word(memory.state), memory.cause.as_ref())),
+pub(crate) fn health(memory: &MemoryReport) -> String {
+    with_cause(word(memory.state), memory.cause.as_ref())
+}
+
+/// One line for each brick that has segments.
+pub(crate) fn bricks(memory: &MemoryReport) -> impl Iterator<Item = (&'static str, String)> {
+    memory.placement.iter().map(|brick| {
+        let notes = [
+            (brick.state != MemoryState::Healthy).then(|| format!(", {}", word(brick.state))),
+            (brick.building > 0).then(|| format!(", {} being copied to it", brick.building)),
+            brick.draining.then(|| ", draining".into()),
+        ];
+        let notes: String = notes.into_iter().flatten().collect();
         (
-            "bricks",
-            format!(
-                "{} MiB in {} segments on {}",
-                memory.stored_mib,
-                memory.segments,
-                bricks.join(", ")
-            ),
-        ),
-        ("cache", format!("{} of {} MiB", memory.resident_mib, memory.settings.cache_mib)),
-        (
+            "brick",
+            format!("{}: {} of {} segments{notes}", brick.url, brick.segments, memory.segments),
+        )
+    })
+}
+
+fn memory_rows(memory: &MemoryReport) -> Vec<(&'static str, String)> {
+    let (mut rows, times) = (vec![("health", health(memory))], &memory.fault_us);
+    rows.extend(bricks(memory));
+    if memory.settings.access == Access::Paged {
+        let (resident, cache, faults) =
+            (memory.resident_mib, memory.settings.cache_mib, memory.faults);
+        rows.push((
+            "cache",
+            format!("{resident} of {cache} MiB; {} MiB are on the bricks", memory.stored_mib),
+        ));
+        rows.push((
             "faults",
-            format!(
-                "{}, served in {:.1} µs (p50) and {:.1} µs (p99)",
-                memory.faults, times.p50, times.p99
-            ),
-        ),
-    ]
+            format!("{faults}, served in {:.1} µs (p50) and {:.1} µs (p99)", times.p50, times.p99),
+        ));
+    }
+    rows
 }
 
 pub(crate) fn summary(report: &MigrationReport) -> String {

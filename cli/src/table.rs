@@ -5,11 +5,18 @@ use std::io::{self, Write};
 use anyhow::Result;
 use comfy_table::{Table, presets};
 
-/// Prints `rows` in columns, under `header` unless that is empty.
 pub(crate) fn print<R: IntoIterator<Item = String>>(
     header: &[&str],
     rows: impl IntoIterator<Item = R>,
 ) -> Result<()> {
+    Ok(writeln!(io::stdout(), "{}", text(header, rows))?)
+}
+
+/// `rows` in columns, under `header` unless that is empty.
+pub(crate) fn text<R: IntoIterator<Item = String>>(
+    header: &[&str],
+    rows: impl IntoIterator<Item = R>,
+) -> String {
     let mut table = Table::new();
     table.load_preset(presets::NOTHING);
     if !header.is_empty() {
@@ -20,7 +27,7 @@ pub(crate) fn print<R: IntoIterator<Item = String>>(
         table.add_row(row.into_iter().map(|cell| cell.replace(char::is_control, "\u{fffd}")));
     }
     table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
-    Ok(writeln!(io::stdout(), "{}", table.trim_fmt())?)
+    table.trim_fmt()
 }
 
 pub(crate) fn mib(bytes: u64) -> String {

@@ -3,6 +3,9 @@
 use std::num::NonZeroU64;
 use std::time::Duration;
 
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use serde::de::DeserializeOwned;
+
 /// Binary whatever the spelling: `512M`, `512MiB`, `512mb` and `0.5G` are the same.
 fn bytes(text: &str) -> Result<u64, String> {
     let size = parse_size::Config::new().with_binary().parse_size(text.trim());
@@ -51,6 +54,14 @@ pub(crate) fn timeout(text: &str) -> Result<Duration, String> {
     Some(time(text)?)
         .filter(|time| allowed.contains(time))
         .ok_or_else(|| "it must be from 1s to 24h".into())
+}
+
+/// One of `words`, which spell the values of an enum as the API does.
+pub(crate) fn word<T>(words: &'static [&'static str]) -> impl TypedValueParser<Value = T>
+where
+    T: DeserializeOwned + Clone + Send + Sync + 'static,
+{
+    PossibleValuesParser::new(words).try_map(|word| serde_json::from_value(word.into()))
 }
 
 #[cfg(test)]

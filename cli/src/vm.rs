@@ -8,8 +8,10 @@ use std::time::Duration;
 use anyhow::Result;
 use clap::Args;
 use remote_mem::net::Endpoint;
+use remote_mem::{Policy, RdmaChoice};
 use vmm::{
-    BootSource, Console, Drive, NetworkInterface, OnReboot, Overrides, RemoteMemory, Settings, Vmm,
+    Access, BootSource, Console, Drive, NetworkInterface, OnReboot, Overrides, RemoteMemory,
+    Settings, Vmm,
 };
 
 use crate::signals::StopSignals;
@@ -28,6 +30,9 @@ struct Common {
     /// Allow listening for migrations beyond loopback, with no authentication or encryption
     #[arg(long)]
     insecure: bool,
+    /// The port for rdma:// bricks, as DEVICE[:PORT[:GID]] [default: the one on the route to each]
+    #[arg(long, value_name = "PORT")]
+    rdma_device: Option<RdmaChoice>,
 }
 
 fn id(text: &str) -> Result<String, &'static str> {
@@ -42,7 +47,8 @@ impl Common {
         let mut settings = Settings::default();
         settings.id = self.id.clone().unwrap_or(settings.id);
         settings.timeout = self.timeout.unwrap_or(settings.timeout);
-        settings.insecure = self.insecure;
+        (settings.insecure, settings.rdma) =
+            (self.insecure, self.rdma_device.clone().unwrap_or_default());
         let terminal = RawTerminal::enter()?;
         let console = match &terminal {
             Some((_, keys)) => Console::new(keys, io::stdout()),
@@ -115,12 +121,24 @@ pub(crate) struct Run {
     /// [default with --brick: a quarter]
     #[arg(long, value_name = "SIZE", value_parser = units::mebibytes)]
     cache: Option<usize>,
-    /// A brick to keep the RAM on: tcp://HOST:PORT or unix:PATH
+    /// A brick to keep the RAM on: tcp://HOST:PORT, rdma://HOST:PORT or unix:PATH
     #[arg(long, value_name = "URL")]
     brick: Vec<Endpoint>,
-    /// Copies of each segment
+    /// Copies of each segment, each on another brick [default: 1]
     #[arg(long, value_name = "N", requires = "brick")]
     replicas: Option<u32>,
+    /// Whether the guest reaches its bricks through a cache, or maps their memory [default: paged]
+    #[arg(long, requires = "brick", value_parser = units::word::<Access>(&["paged", "direct"]))]
+    access: Option<Access>,
+    /// With direct access, the RAM that is local; the guest sees the rest as another NUMA node
+    #[arg(long, value_name = "SIZE", requires = "access", value_parser = units::mebibytes)]
+    local: Option<usize>,
+    /// What to evict from the cache [default: adaptive]
+    #[arg(long, value_parser = units::word::<Policy>(&["adaptive", "fifo", "random"]))]
+    policy: Option<Policy>,
+    /// Do not fetch ahead of scans
+    #[arg(long)]
+    no_prefetch: bool,
     /// Write changed pages back in the background once there are more than this [default: 32M]
     #[arg(long, value_name = "SIZE", value_parser = units::mebibytes)]
     max_dirty: Option<usize>,
@@ -151,6 +169,9 @@ impl Run {
     fn remote_memory(&self, bricks: Vec<Endpoint>) -> Option<RemoteMemory> {
         let mut remote = RemoteMemory::new(bricks, self.cache.unwrap_or((self.memory / 4).max(8)));
         remote.replicas = self.replicas.unwrap_or(remote.replicas);
+        (remote.access, remote.local_mib) =
+            (self.access.unwrap_or_default(), self.local.unwrap_or(0));
+        (remote.policy, remote.prefetch) = (self.policy.unwrap_or_default(), !self.no_prefetch);
         remote.max_dirty_mib = self.max_dirty.unwrap_or(remote.max_dirty_mib);
         Some(remote).filter(|remote| !remote.bricks.is_empty())
     }

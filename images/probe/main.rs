@@ -16,10 +16,12 @@ macro_rules! say {
 
 mod machine;
 mod pages;
+mod pattern;
 mod workloads;
 
 use machine::{BootInfo, Console};
 use pages::Pages;
+use pattern::Pattern;
 use workloads::{Churn, Sweep, Totals};
 
 core::arch::global_asm!(include_str!("boot.s"), options(att_syntax));
@@ -51,6 +53,10 @@ impl Probe {
             }
             "read" | "write" => say!("ok {}", sweep.run(pages, number(), command == "write")),
             "churn" => say!("\nok {}", churn.run(pages, number() as usize, number(), number())),
+            "visit" => {
+                let accesses = Pattern::ALL[number() as usize].over(number() as usize);
+                say!("ok {}", workloads::visit(pages, accesses, number()..number()));
+            }
             "totals" => {
                 let Totals { accesses, faults, fault_cycles } = churn.totals_at(number() as usize);
                 say!("ok {accesses} {faults} {fault_cycles}");

@@ -4,16 +4,10 @@ use core::arch::asm;
 use core::ops::Range;
 
 use crate::machine::cycles;
+use crate::pattern::mix;
 
 pub const PAGE: usize = 4096;
 type Words = [u64; PAGE / 8];
-
-/// SplitMix64's finaliser.
-pub fn mix(mut x: u64) -> u64 {
-    x = (x ^ x >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-    x = (x ^ x >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
-    x ^ x >> 31
-}
 
 /// A page's contents follow from its number and version. Version 0 is all zeros.
 fn contents(page: usize, version: u8) -> impl Iterator<Item = u64> {

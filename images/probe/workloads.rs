@@ -1,7 +1,8 @@
 //! The timed access patterns.
 
 use crate::machine::{Console, cycles};
-use crate::pages::{Pages, mix};
+use crate::pages::Pages;
+use crate::pattern::{Accesses, mix};
 
 /// Visits all pages in one fixed random order, so that a cache smaller than RAM always misses.
 #[derive(Default)]
@@ -45,6 +46,13 @@ impl Sweep {
         }
         elapsed
     }
+}
+
+/// Checks the page of each of these `steps`, and returns the cycles that all of them took.
+pub fn visit(pages: &mut Pages, accesses: Accesses, steps: core::ops::Range<u64>) -> u64 {
+    let start = cycles();
+    steps.for_each(|step| pages.check(accesses.page(step)));
+    cycles() - start
 }
 
 /// Running totals, noted at every beat.

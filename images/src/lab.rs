@@ -13,7 +13,7 @@ use crate::tool::tool;
 use crate::{Error, Result, cache, initramfs};
 
 const MARKER: &str = "BRICKVM_IN_LAB";
-const MODULES: [&str; 9] = [
+const MODULES: [&str; 12] = [
     "virtio_pci",
     "virtio_blk",
     "virtio_console",
@@ -23,6 +23,9 @@ const MODULES: [&str; 9] = [
     "tun",
     "veth",
     "bridge",
+    "crc32_generic",
+    "ib_uverbs",
+    "rdma_rxe",
 ];
 
 /// Whether this host's KVM is the real thing, on which stock Linux boots.
@@ -48,9 +51,13 @@ pub struct Lab {
     kernel: PathBuf,
     initrd: PathBuf,
     disks: Vec<PathBuf>,
+    rdma: bool,
 }
 
 impl Lab {
+    /// Its address on the port that [`Self::with_rdma`] gives it.
+    pub const RDMA_ADDRESS: &str = "10.99.0.1";
+
     /// Makes the lab, or finds it in the cache.
     pub fn get(kernel: LabKernel) -> Result<Self> {
         let kernel = Kernel::fetch(match kernel {
@@ -58,7 +65,7 @@ impl Lab {
             LabKernel::Oldest => "linux-image-amd64",
         })?;
         let initrd = initramfs::build("lab", &kernel, &MODULES, include_str!("lab-init.sh"))?;
-        Ok(Self { kernel: kernel.bzimage(), initrd, disks: Vec::new() })
+        Ok(Self { kernel: kernel.bzimage(), initrd, disks: Vec::new(), rdma: false })
     }
 
     /// Whether this process runs in a lab.
@@ -73,11 +80,31 @@ impl Lab {
         self
     }
 
+    /// Gives it a soft-RoCE device, `rxe0`.
+    #[must_use]
+    pub fn with_rdma(self) -> Self {
+        Self { rdma: true, ..self }
+    }
+
+    /// Runs the calling test again in the lab, with these `NAME=VALUE` variables, and prints its
+    /// output. It fails unless the test passes there.
+    pub fn pass_this_test(&self, variables: &[&str]) -> Result<()> {
+        let (program, thread) = (std::env::current_exe()?, std::thread::current());
+        let (program, name) = (program.to_string_lossy(), thread.name().unwrap_or_default());
+        let command = [&["env"], variables, &[&program, "--exact", name, "--nocapture"]].concat();
+        let mut output = Vec::new();
+        let status =
+            self.run(&command.into_iter().map(str::to_owned).collect::<Vec<_>>(), &mut output);
+        let output = String::from_utf8_lossy(&output);
+        println!("{output}");
+        (status? == 0 && output.contains(" 1 passed")).then_some(()).ok_or(Error::FailedInLab)
+    }
+
     /// Runs `command` as root in the lab, copies its output to `output`, and returns its exit
     /// status. It sees the host's files read-only, and can write under `$TMPDIR`.
     pub fn run(&self, command: &[String], output: &mut dyn Write) -> Result<u8> {
         let job = tempfile::tempdir()?;
-        fs::write(job.path().join("command"), script(command)?)?;
+        fs::write(job.path().join("command"), script(command, self.rdma)?)?;
         let log = job.path().join("kernel.log");
 
         let mut qemu = tool("setpriv");
@@ -111,16 +138,22 @@ impl Lab {
     }
 }
 
-fn script(command: &[String]) -> Result<String> {
+fn script(command: &[String], rdma: bool) -> Result<String> {
     let quoted = |path: PathBuf| shell_words::quote(&path.to_string_lossy()).into_owned();
+    let soft_roce = format!(
+        "ip link add roce0 up mtu 4200 type veth peer roce1 && ip link set roce1 up && \
+         ip addr add {}/24 dev roce0 && rdma link add rxe0 type rxe netdev roce0",
+        Lab::RDMA_ADDRESS
+    );
     Ok(format!(
         "export PATH=/usr/sbin:/usr/bin:/sbin:/bin TMPDIR=/run/tmp {MARKER}=1 {}={}\n\
          stty -opost <&1\n\
-         cd {} && {}\n\
+         cd {} && {} && {}\n\
          echo $? >/run/job/status\n",
         cache::VARIABLE,
         quoted(cache::root()?),
         quoted(std::env::current_dir()?),
+        if rdma { &soft_roce } else { "true" },
         shell_words::join(command),
     ))
 }

@@ -3,6 +3,7 @@
 //! | Module | Job |
 //! |---|---|
 //! | `probe` | The probe guest, compiled from `probe/` and embedded, and its commands |
+//! | `pattern`, `lru` | Orders in which the probe visits pages, and what exact LRU makes of them |
 //! | `console` | Talks to a guest over its serial console, across migrations |
 //! | `guests` | The small busybox guest and the full Debian one |
 //! | `lab` | An emulated machine with AMD-V, for hosts without hardware virtualisation |
@@ -19,12 +20,16 @@ mod debian;
 mod guests;
 mod initramfs;
 mod lab;
+mod lru;
+#[path = "../probe/pattern.rs"]
+mod pattern;
 mod probe;
 mod tool;
 
 pub use console::{Console, ConsoleError};
 pub use guests::{DebianGuest, SmallGuest};
 pub use lab::{Lab, LabKernel, has_hardware_virtualisation};
+pub use pattern::{Accesses, Pattern};
 pub use probe::{Probe, Sweep, Totals};
 
 /// Why an image could not be made or run.
@@ -40,6 +45,8 @@ pub enum Error {
     Package(String),
     #[error("the lab stopped before its command ended; its kernel's last words:\n{0}")]
     LabCrashed(String),
+    #[error("the test failed in the lab")]
+    FailedInLab,
     #[error("cannot write to the image cache: {0}; BRICKVM_CACHE names another folder")]
     Io(#[from] std::io::Error),
 }

@@ -2,9 +2,10 @@
 
 use std::fs;
 use std::io;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use crate::{Console, ConsoleError};
+use crate::{Accesses, Console, ConsoleError};
 
 type Result<T> = std::result::Result<T, ConsoleError>;
 
@@ -80,6 +81,18 @@ impl Probe<'_> {
         let (lines, [cycles]) = self.ask(&format!("{verb} {accesses}"))?;
         let samples = lines.lines().filter_map(|line| parse(line.strip_prefix("sample ")?));
         Ok(Sweep { samples: samples.map(<(u64, u64)>::from).collect(), cycles })
+    }
+
+    /// Starts to check the pages of these `steps`. [`Self::visited`] must follow.
+    pub fn visit(&mut self, accesses: &Accesses, steps: Range<u64>) -> Result<()> {
+        let (pattern, span) = (accesses.pattern as u8, accesses.span);
+        self.0.send(&format!("visit {pattern} {span} {} {}", steps.start, steps.end))
+    }
+
+    /// Waits for the end of [`Self::visit`], and returns the cycles that it took.
+    pub fn visited(&mut self) -> Result<u64> {
+        self.0.expect("ok ")?;
+        self.numbers().map(|[cycles]| cycles)
     }
 
     /// Starts to rewrite random pages, 15 of 16 among the first `hot_pages` unless that is 0. The

@@ -24,6 +24,12 @@ pub enum Error {
          add a brick, ask for less memory, or free orphans with `brickvm brick reclaim`"
     )]
     Full { needed_mib: usize, free: String },
+    #[error("{replicas} replicas need as many bricks, and {bricks} are named; add bricks")]
+    TooFewBricks { replicas: usize, bricks: usize },
+    #[error(transparent)]
+    Rdma(#[from] crate::RdmaError),
+    #[error("cannot use {path:?} as the brick's memory: {cause}")]
+    Store { path: std::path::PathBuf, cause: io::Error },
     #[error("{0}")]
     Unavailable(String),
     #[error("a cache of {0} bytes is too small to run in; give it at least 1 MiB")]

@@ -6,15 +6,18 @@
 //! | Module | Job |
 //! |---|---|
 //! | `brick` | The server that lends its host's RAM |
-//! | `lease` | The segment table, its owner's epoch, and the connections to its bricks |
+//! | `lease` | The segment table with its replicas, its owner's epoch, and the connections to its bricks |
 //! | `pager` | Faults, eviction, cleaning, and handing the memory to another process |
 //! | `link` | One connection: demand fetches, or bulk reads and writes |
 //! | `protocol` | What goes over a link |
 //! | [`net`] | URLs, sockets, greetings and frames, which migration uses too |
-//! | `sys` | userfaultfd and mappings: all the `unsafe` code |
+//! | `rdma` | Which RDMA port to use |
+//! | `sys` | userfaultfd, mappings and verbs: all the `unsafe` code |
 //! | `floor` | A bare fault loop, for benchmarks to compare with |
 
 mod brick;
+#[cfg(test)]
+mod conformance;
 mod error;
 mod floor;
 mod identity;
@@ -26,20 +29,23 @@ mod page_set;
 mod pager;
 mod patience;
 mod protocol;
+mod rdma;
 mod sys;
 
 pub use brick::{Brick, BrickSettings};
 pub use error::Error;
 pub use floor::Floor;
 pub use identity::{Epoch, LeaseId};
-pub use lease::{BrickClient, Health, Lease, LeaseSettings, Ticket};
+pub use lease::{BrickClient, Health, Holding, Lease, LeaseSettings, MAX_REPLICAS, Ticket};
 pub use link::Shaping;
 pub use page::{PAGE_SIZE, Page, PageBuf, SEGMENT_SIZE, is_zero};
 pub use page_set::{PageSet, Runs};
 pub use pager::{
-    Changes, Departure, HotPages, Pager, PagerSettings, Policy, Statistics, WriteLog, serve_pages,
+    Admission, Changes, Departure, Fault, HotPages, Pager, PagerSettings, Policy, Replacement,
+    Statistics, WriteLog, serve_pages,
 };
 pub use protocol::{BrickStatus, Channel, LeaseStatus};
+pub use rdma::{RdmaChoice, RdmaError, RdmaPort};
 pub use sys::{Region, UserfaultSupport};
 
 type Result<T> = std::result::Result<T, Error>;

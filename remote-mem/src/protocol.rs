@@ -3,7 +3,9 @@
 //! After the greeting the client sends one [`Opening`] frame and gets one [`Answer`]. Only an
 //! `Attach` goes on, in binary, little-endian requests: a [`Header`], `count` addresses, and for a
 //! write the pages that are not zeros. Each is answered in order, with a header and any pages.
+//! Over RDMA the pages take a queue pair instead, and only bids and discards use the connection.
 
+use std::collections::BTreeMap;
 use std::io::{self, IoSlice, Read, Write};
 
 use serde::{Deserialize, Serialize};
@@ -12,6 +14,7 @@ use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 use crate::identity::{BrickId, Key, SegmentId};
 use crate::net::{Protocol, WireError};
 use crate::page::SEGMENT_PAGES;
+use crate::sys::verbs::{QueueAddress, Remote};
 use crate::{Epoch, LeaseId, PAGE_SIZE, PageBuf, Shaping};
 
 pub(crate) const PROTOCOL: Protocol = Protocol { name: "brick", magic: *b"brickMEM", version: 1 };
@@ -32,7 +35,9 @@ pub enum Channel {
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Opening {
     Status,
+    /// Makes the lease, or lets it grow, so that it has so many `segments` in all.
     Lend {
+        brick: BrickId,
         lease: LeaseId,
         key: Key,
         epoch: Epoch,
@@ -46,6 +51,14 @@ pub(crate) enum Opening {
         key: Key,
         client: u64,
         channel: Channel,
+        /// Asks for a queue pair, which only the owner gets.
+        queue: Option<(QueueAddress, Epoch)>,
+    },
+    /// Asks for direct access.
+    Map {
+        brick: BrickId,
+        lease: LeaseId,
+        key: Key,
     },
     Release {
         lease: LeaseId,
@@ -60,14 +73,28 @@ pub(crate) enum Opening {
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Answer {
     Status(BrickStatus),
+    /// All of the lease's segments.
     Lent(Vec<SegmentId>),
-    /// With `shared`, one byte follows that carries a read-only descriptor of the lease's memory.
-    Attached {
-        shaping: Shaping,
-        shared: bool,
-    },
+    Attached(Attached),
+    /// One byte follows, which carries the descriptor of a file. The segments are at these offsets.
+    Mapped(BTreeMap<SegmentId, u64>),
     Done,
     Refused(Refusal),
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Attached {
+    pub(crate) shaping: Shaping,
+    /// Whether one byte follows, which carries a read-only descriptor of the lease's memory.
+    pub(crate) shared: bool,
+    pub(crate) window: Option<Window>,
+}
+
+/// The brick's end of a queue pair, and what can be reached through it.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Window {
+    pub(crate) queue: QueueAddress,
+    pub(crate) segments: BTreeMap<SegmentId, Remote>,
 }
 
 /// Why a brick says no.
@@ -120,6 +147,10 @@ pub struct LeaseStatus {
     pub epoch: u64,
     /// For how long no owner has been connected, if none is.
     pub orphaned_ms: Option<u64>,
+    /// Pages that the brick has sent. It does not see reads by RDMA or from shared memory.
+    pub pages_read: u64,
+    /// Pages that it has been sent, or told to discard. It does not see writes by RDMA.
+    pub pages_written: u64,
 }
 
 /// A page on a brick: its segment's id times the pages in a segment, plus its place in it.
@@ -134,6 +165,11 @@ impl Address {
 
     pub(crate) fn segment(self) -> Option<SegmentId> {
         u32::try_from(self.0 / SEGMENT_PAGES).ok().map(SegmentId)
+    }
+
+    /// Whether it is the next page of the same segment.
+    pub(crate) fn follows(self, other: Self) -> bool {
+        self.0.wrapping_sub(other.0) == 1 && self.segment() == other.segment()
     }
 
     pub(crate) fn offset_in_segment(self) -> usize {
@@ -156,6 +192,7 @@ pub(crate) mod code {
     /// Pages that are marked as zeros are discarded.
     pub(crate) const WRITE: u32 = 3;
     /// Bids for the lease with the header's epoch; the reply has the winner's. Also the heartbeat.
+    /// In the place of `zeros` is the version of the bidder's segment table.
     pub(crate) const CLAIM: u32 = 4;
 
     pub(crate) const OK: u32 = 0x100;

@@ -7,7 +7,6 @@ mod relay;
 use std::env;
 use std::fmt::Debug;
 use std::process::Output;
-use std::thread;
 
 use harness::{BrickProcess, Site, VmmProcess};
 use images::{Lab, SmallGuest};
@@ -41,16 +40,8 @@ pub fn in_lab(lab: impl FnOnce() -> Outcome<Lab>, test: impl FnOnce(Site) -> Out
     }
     // The lab cannot write to the cache.
     SmallGuest::get()?;
-    let (this, thread) = (env::current_exe()?, thread::current());
-    let name = thread.name().ok_or("a test's thread has its name")?;
-    let sized = size("BRICKVM_QUICK=1".into(), format!("{FULL_SIZE}=1"));
-    let command = ["env", &sized, &this.to_string_lossy(), "--exact", name, "--nocapture"];
-    let mut output = Vec::new();
-    let status = lab()?.run(&command.map(str::to_owned), &mut output);
-    let output = String::from_utf8_lossy(&output);
-    println!("{output}");
-    assert!(status? == 0 && output.contains(" 1 passed"), "it failed in the lab");
-    Ok(())
+    let full_size = format!("{FULL_SIZE}=1");
+    Ok(lab()?.pass_this_test(size(&[][..], &[full_size.as_str()]))?)
 }
 
 /// Waits until `holds`.

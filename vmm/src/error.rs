@@ -47,6 +47,14 @@ pub enum Error {
     NotPaused,
     #[error("the VM's RAM is local; remote memory is set up before it starts")]
     LocalRam,
+    #[error(
+        "the VM's RAM is mapped directly, so it has no cache and no faults, and stays on its bricks"
+    )]
+    NotPaged,
+    #[error("the VM cannot restart: {0}")]
+    CannotRestart(String),
+    #[error("cannot write the trace {path:?}: {cause}")]
+    Trace { path: std::path::PathBuf, cause: io::Error },
     #[error("{0} is in progress; try again when it has ended")]
     Busy(&'static str),
 }

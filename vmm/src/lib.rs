@@ -6,7 +6,7 @@
 //! | `config` | The one description of a VM, which every front end fills |
 //! | `machine` | vCPUs, board and RAM together: boot, pause, save and restore |
 //! | `board` | Which devices there are, and where |
-//! | `ram` | Guest RAM, local or paged, and who owns its segments |
+//! | `ram` | Guest RAM, which is local, paged or direct; its report, and traces of its faults |
 //! | `migration` | Moving a machine to another process |
 //! | `snapshot` | Moving it to files, and back |
 //! | `kvm` | The VM, its dirty log and its vCPU threads: all the `unsafe` code |
@@ -36,7 +36,7 @@ pub use migration::{
     MigrationError, MigrationReport, MigrationRequest, MigrationStatus, Mode, Phase,
 };
 pub use monitor::{RunState, Settings, Vmm};
-pub use ram::{FaultTimes, MemoryReport, MemoryState};
+pub use ram::{BrickReport, FaultTimes, MemoryReport, MemoryState};
 pub use snapshot::SnapshotError;
 pub use x86::{BootError, CpuError};
 

@@ -84,8 +84,9 @@ impl Machine {
     ) -> Result<Self> {
         let kvm = kvm::open()?;
         let ram = Ram::new(config, ticket, &host.settings)?;
-        let vm = Arc::new(Vm::new(&kvm, ram.region.clone(), ram.pager.is_some(), host.on_stop())?);
-        ram.pager.iter().for_each(|pager| pager.set_write_log(Box::new(DirtyLog(vm.clone()))));
+        let vm =
+            Arc::new(Vm::new(&kvm, ram.region.clone(), ram.pager().is_some(), host.on_stop())?);
+        ram.pager().iter().for_each(|pager| pager.set_write_log(Box::new(DirtyLog(vm.clone()))));
 
         let vcpus =
             (0..config.vcpus).map(|id| Vcpu::new(vm.clone(), id)).collect::<Result<Vec<_>>>()?;
@@ -107,14 +108,15 @@ impl Machine {
 
     fn load(&self, config: &VmConfig) -> Result<()> {
         let images = BootImages::open(config.boot.as_ref().ok_or(ConfigError::NoKernel)?)?;
-        images.load(&self.vm.memory, &config.command_line()?, config.vcpus, &self.vcpus.lock()[0])
+        images.load(&self.vm.memory, config, &self.vcpus.lock()[0])
     }
 
-    /// Pauses it, and makes it as [`Self::boot`] would.
-    pub(crate) fn reset(&self, config: &VmConfig) -> Result<()> {
+    /// Pauses it, and makes it as [`Self::boot`] would, unless it is told to `give_up` on a brick.
+    pub(crate) fn reset(&self, config: &VmConfig, give_up: impl Fn() -> bool) -> Result<()> {
+        self.ram.check_clearable()?;
         self.pause();
         self.pristine.iter().try_for_each(|state| self.restore(state))?;
-        self.ram.clear();
+        self.ram.clear(give_up)?;
         self.load(config)
     }
 
@@ -152,6 +154,21 @@ impl Machine {
             self.running.store(false, Ordering::SeqCst);
         }
         was_running
+    }
+
+    /// Gives its segments back, for good.
+    pub(crate) fn release(&self) {
+        // A guest must not run on mapped memory that has been freed, and a vCPU that waits for a
+        // page cannot be stopped.
+        if self.ram.direct().is_some() {
+            if self.ram.incomplete.load(Ordering::SeqCst) {
+                return log::warn!(
+                    "the VM's lease is left as an orphan, because its guest cannot be stopped"
+                );
+            }
+            self.pause();
+        }
+        self.ram.release();
     }
 
     /// Makes what the guest has written to its disks visible to other hosts.

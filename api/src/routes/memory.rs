@@ -1,6 +1,10 @@
 //! Guest RAM on memory bricks.
 
+use std::path::PathBuf;
+
 use axum::Json;
+use serde::Deserialize;
+use utoipa::ToSchema;
 use vmm::{MemoryReport, RemoteMemory, RemoteMemoryChange};
 
 use crate::exchange::{Body, Fault, Monitor, Outcome, Outcomes, command};
@@ -17,8 +21,28 @@ pub(super) async fn put_memory(vmm: Monitor, Body(remote): Body<RemoteMemory>) -
     command(vmm, |vmm| vmm.configure(|config| config.remote_memory = Some(remote))).await
 }
 
-/// Changes how a running VM's memory is cached.
+/// Changes how a running VM's memory is cached, or which bricks it is on. A brick that is left out
+/// is drained in the background.
 #[utoipa::path(patch, path = "/remote-memory", request_body = RemoteMemoryChange, responses(Outcomes))]
 pub(super) async fn patch_memory(vmm: Monitor, Body(change): Body<RemoteMemoryChange>) -> Outcome {
     command(vmm, |vmm| vmm.change_remote_memory(change)).await
+}
+
+#[derive(Deserialize, ToSchema)]
+pub(super) struct Trace {
+    /// A file that does not exist yet.
+    #[schema(value_type = String)]
+    path: PathBuf,
+}
+
+/// Starts to record every fault as a line of CSV.
+#[utoipa::path(put, path = "/remote-memory/trace", request_body = Trace, responses(Outcomes))]
+pub(super) async fn begin_trace(vmm: Monitor, Body(Trace { path }): Body<Trace>) -> Outcome {
+    command(vmm, move |vmm| vmm.trace_faults(Some(&path))).await
+}
+
+/// Ends the recording. It answers once the file is complete.
+#[utoipa::path(delete, path = "/remote-memory/trace", responses(Outcomes))]
+pub(super) async fn end_trace(vmm: Monitor) -> Outcome {
+    command(vmm, |vmm| vmm.trace_faults(None)).await
 }

@@ -26,6 +26,8 @@ pub(crate) fn all() -> OpenApiRouter<Arc<Vmm>> {
         .routes(routes!(devices::put_network_interface))
         .routes(routes!(devices::put_entropy))
         .routes(routes!(memory::get_memory, memory::put_memory, memory::patch_memory))
+        .routes(routes!(memory::begin_trace, memory::end_trace))
+        .routes(routes!(crate::metrics::of_vmm))
         .routes(routes!(snapshot::create_snapshot))
         .routes(routes!(snapshot::load_snapshot))
         .routes(routes!(migration::receive))

@@ -11,7 +11,7 @@ use serde::Serialize;
 use serde_json::json;
 use vmm::Mode;
 
-use super::cycles_per_us;
+use super::{cycles_per_us, median};
 
 /// The probe prints a dot so often, which limits how finely a blackout is timed.
 const BEAT_US: f64 = 250.0;
@@ -50,12 +50,6 @@ pub(super) struct Figures {
     pub(super) work_after: f64,
     /// From the guest's arrival until the source was no longer needed, if it faulted then.
     pub(super) drain_fault_us: Option<f64>,
-}
-
-fn median(values: impl Iterator<Item = f64>) -> Option<f64> {
-    let mut values: Vec<_> = values.collect();
-    values.sort_by(f64::total_cmp);
-    values.get(values.len() / 2).copied()
 }
 
 impl Figures {

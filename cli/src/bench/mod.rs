@@ -1,10 +1,12 @@
 //! The benchmarks. Each runs the probe guest on this host's KVM, beside a floor or a peer.
 
+mod cache;
 mod contender;
 mod faults;
 mod migrate;
 mod plot;
 mod qemu;
+mod subject;
 
 use std::fs;
 use std::path::PathBuf;
@@ -22,6 +24,8 @@ use plot::Chart;
 pub(crate) enum Benchmark {
     /// Fault latency as a guest sees it, beside a bare userfaultfd loop
     Faults(faults::Arguments),
+    /// Prefetch, replacement, and slowdown against the cache's size and the link's latency
+    Cache(cache::Arguments),
     /// Migration, beside QEMU's
     Migrate(migrate::Arguments),
 }
@@ -30,6 +34,7 @@ impl Benchmark {
     pub(crate) fn run(self) -> Result<()> {
         match self {
             Self::Faults(arguments) => arguments.run(),
+            Self::Cache(arguments) => arguments.run(),
             Self::Migrate(arguments) => arguments.run(),
         }
     }
@@ -67,4 +72,10 @@ fn cycles_per_us(probe: &mut Probe) -> Result<f64> {
     let (before, start) = (probe.clock()?, Instant::now());
     thread::sleep(Duration::from_millis(500));
     Ok((probe.clock()? - before) as f64 / start.elapsed().as_micros() as f64)
+}
+
+fn median(values: impl Iterator<Item = f64>) -> Option<f64> {
+    let mut values: Vec<_> = values.collect();
+    values.sort_by(f64::total_cmp);
+    values.get(values.len() / 2).copied()
 }

@@ -1,147 +1,161 @@
-//! Serves one client's connection.
+//! Answers the opening of one client's connection.
 
-use std::io::{self, BufReader, Write};
+use std::fs::File;
+use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::time::Duration;
 
 use vmm_sys_util::sock_ctrl_msg::ScmSocket;
-use zerocopy::IntoBytes;
 
 use super::ledger::Ledger;
 use super::loan::Loan;
-use crate::net::{self, Socket, WireError};
-use crate::protocol::{
-    Address, Answer, Header, MAX_BATCH, MAX_OPENING, Opening, PROTOCOL, Refusal, code, send_pages,
-};
-use crate::{Channel, PAGE_SIZE, PageBuf};
+use super::memory::Memory;
+use super::session::Session;
+use crate::net::{self, Endpoint, Socket, WireError};
+use crate::protocol::{Answer, Attached, MAX_OPENING, Opening, PROTOCOL, Refusal, Window};
+use crate::sys::verbs::{Queue, QueueAddress};
+use crate::{Channel, Epoch, RdmaError};
 
 const MAX_NAME: usize = 128;
 
-/// `local` says that the client is on this host, and can share memory with us.
-pub(super) fn serve(ledger: &Ledger, socket: Socket, local: bool) {
-    match open(ledger, &Arc::new(socket), local) {
+/// `url` is that of the listener to which the client has come.
+pub(super) fn serve(ledger: &Ledger, socket: Socket, url: &Endpoint) {
+    match (Visit { ledger, socket: &Arc::new(socket), url }).open() {
         Ok(()) | Err(WireError::Closed) => {}
         Err(error @ WireError::Io(_)) => log::debug!("dropped a client: {error}"),
         Err(error) => log::warn!("dropped a client: {error}"),
     }
 }
 
-fn open(ledger: &Ledger, socket: &Arc<Socket>, local: bool) -> Result<(), WireError> {
-    PROTOCOL.greet(&**socket)?;
-    let answer = match net::receive(&**socket, MAX_OPENING)? {
-        Opening::Status => Ok(Answer::Status(ledger.status())),
-        Opening::Lend { name, .. } if name.len() > MAX_NAME => Err(Refusal::Invalid),
-        Opening::Lend { lease, key, epoch, name, segments } => {
-            ledger.lend(lease, key, epoch, name, segments).map(Answer::Lent)
-        }
-        Opening::Release { lease, key, epoch } => {
-            ledger.release(lease, &key, epoch).map(|()| Answer::Done)
-        }
-        Opening::Reclaim { lease } => ledger.reclaim(lease, Duration::ZERO).map(|()| Answer::Done),
-        Opening::Attach { brick, .. } if brick != ledger.id => Err(Refusal::OtherBrick),
-        Opening::Attach { lease, key, client, channel, .. } => {
-            let attach =
-                |loan: Arc<Loan>| loan.attach(socket.clone(), client, channel).map(|()| loan);
-            match ledger.open(lease, &key).and_then(attach) {
+impl From<RdmaError> for Refusal {
+    fn from(error: RdmaError) -> Self {
+        Self::Other(error.to_string())
+    }
+}
+
+struct Visit<'a> {
+    ledger: &'a Ledger,
+    socket: &'a Arc<Socket>,
+    url: &'a Endpoint,
+}
+
+impl Visit<'_> {
+    /// Whether the client is on this host, and can share memory with us.
+    fn is_local(&self) -> bool {
+        matches!(self.url, Endpoint::Unix(_))
+    }
+
+    fn has_rdma(&self) -> bool {
+        matches!(self.url, Endpoint::Rdma(_))
+    }
+
+    fn open(&self) -> Result<(), WireError> {
+        let Self { ledger, socket, .. } = *self;
+        PROTOCOL.greet(&**socket)?;
+        let answer = match net::receive(&**socket, MAX_OPENING)? {
+            Opening::Status => Ok(Answer::Status(ledger.status())),
+            Opening::Lend { brick, .. }
+            | Opening::Attach { brick, .. }
+            | Opening::Map { brick, .. }
+                if brick != ledger.id =>
+            {
+                Err(Refusal::OtherBrick)
+            }
+            Opening::Lend { name, .. } if name.len() > MAX_NAME => Err(Refusal::Invalid),
+            Opening::Lend { lease, key, epoch, name, segments, .. } => {
+                let loan = ledger.lend(lease, key, epoch, name, segments);
+                loan.and_then(|loan| loan.change_memory(epoch, |memory| self.prepare(memory)))
+            }
+            Opening::Release { lease, key, epoch } => {
+                ledger.release(lease, &key, epoch).map(|()| Answer::Done)
+            }
+            Opening::Reclaim { lease } => {
+                ledger.reclaim(lease, Duration::ZERO).map(|()| Answer::Done)
+            }
+            Opening::Map { .. } if !self.is_local() => {
+                Err(Refusal::Other("direct access needs a unix: brick".into()))
+            }
+            Opening::Map { lease, key, .. } => match ledger.open(lease, &key) {
                 Ok(loan) => {
-                    let session = Session { loan: &loan, socket };
-                    let result =
-                        session.welcome(ledger, channel, local).and_then(|()| session.run());
-                    loan.detach(socket);
-                    return result;
+                    let (offsets, file) = loan.with_memory(|it| (it.offsets(), it.file.clone()));
+                    return self.answer(&Answer::Mapped(offsets), Some(&file));
                 }
                 Err(refusal) => Err(refusal),
+            },
+            Opening::Attach { queue: Some(_), .. } if !self.has_rdma() => Err(Refusal::Other(
+                "it offers no RDMA at this port; use tcp://, or make it listen at rdma://".into(),
+            )),
+            Opening::Attach { lease, key, client, channel, queue, .. } => {
+                let attach =
+                    |loan: Arc<Loan>| loan.attach(socket.clone(), client, channel).map(|()| loan);
+                match ledger.open(lease, &key).and_then(attach) {
+                    Ok(loan) => {
+                        let outcome = self.stay(&loan, channel, queue);
+                        loan.detach(socket);
+                        return outcome;
+                    }
+                    Err(refusal) => Err(refusal),
+                }
             }
-        }
-    };
-    net::send(&**socket, &answer.unwrap_or_else(Answer::Refused)).map(drop)
-}
+        };
+        self.answer(&answer.unwrap_or_else(Answer::Refused), None)
+    }
 
-struct Session<'a> {
-    loan: &'a Loan,
-    socket: &'a Arc<Socket>,
-}
-
-impl Session<'_> {
-    fn welcome(&self, ledger: &Ledger, channel: Channel, local: bool) -> Result<(), WireError> {
-        // Only the bulk channel has a heartbeat, and a local client's death closes its socket.
-        if local || channel == Channel::Demand {
-            self.socket.set_read_timeout(None)?;
-        }
-        let shared = local && channel == Channel::Demand;
-        net::send(&**self.socket, &Answer::Attached { shaping: ledger.settings.shaping, shared })?;
-        if shared {
-            let file = self.loan.memory.read_only_file()?;
+    fn answer(&self, answer: &Answer, file: Option<&File>) -> Result<(), WireError> {
+        net::send(&**self.socket, answer)?;
+        if let Some(file) = file {
             let stream = UnixStream::from(OwnedFd::from(self.socket.try_clone()?));
             stream.send_with_fd(&[0_u8][..], file.as_raw_fd()).map_err(io::Error::from)?;
         }
         Ok(())
     }
 
-    fn run(&self) -> Result<(), WireError> {
-        let mut output = &**self.socket;
-        // Smaller than a page, so that pages bypass it.
-        let mut input = BufReader::with_capacity(1024, output);
-        let mut addresses = [Address(0); MAX_BATCH];
-        let mut buffer = vec![[0; PAGE_SIZE]; MAX_BATCH];
-        loop {
-            let request = Header::read(&mut input)?;
-            let addresses = request.read_addresses(&mut input, &mut addresses)?;
-            let pages = &mut buffer[..addresses.len()];
-            let outcome = match request.code {
-                code::FETCH | code::READ => match self.read(&request, addresses, pages) {
-                    Ok(()) => {
-                        send_pages(output, &request, pages)?;
-                        continue;
-                    }
-                    Err(refusal) => Err(refusal),
-                },
-                code::WRITE => {
-                    request.read_pages(&mut input, pages)?;
-                    self.write(&request, addresses, pages).map(|()| request.epoch)
-                }
-                code::CLAIM if request.epoch.nonce != 0 => {
-                    self.loan.claim(self.socket, request.epoch).ok_or(code::STALE)
-                }
-                _ => Err(code::INVALID),
-            };
-            let (code, epoch) =
-                (outcome.err().unwrap_or(code::OK), outcome.unwrap_or(request.epoch));
-            output.write_all(Header::new(code, 0, 0, epoch).as_bytes())?;
+    /// Pins new segments for RDMA now, so that no write to them can fail for lack of room.
+    fn prepare(&self, memory: &mut Memory) -> Result<Answer, Refusal> {
+        if self.has_rdma() {
+            memory.expose(|| self.ledger.settings.rdma.resolve_for(self.socket))?;
         }
+        Ok(Answer::Lent(memory.offsets().into_keys().collect()))
     }
 
-    fn read(
+    fn open_window(
         &self,
-        request: &Header,
-        addresses: &[Address],
-        pages: &mut [PageBuf],
-    ) -> Result<(), u32> {
-        let _owner = self.loan.admit(self.socket, request.epoch).ok_or(code::STALE)?;
-        for (address, page) in addresses.iter().zip(pages) {
-            self.loan.memory.page(*address).ok_or(code::INVALID)?.copy_to(page);
-        }
-        Ok(())
+        memory: &mut Memory,
+        peer: &QueueAddress,
+    ) -> Result<(Queue, Window), Refusal> {
+        let settings = &self.ledger.settings;
+        let (domain, segments) = memory.expose(|| settings.rdma.resolve_for(self.socket))?;
+        let queue = Queue::new(&domain, 1, true).map_err(RdmaError::of("make a queue pair"))?;
+        queue.connect(peer, settings.timeout).map_err(RdmaError::of("connect to the client"))?;
+        let window = Window { queue: queue.address, segments };
+        Ok((queue, window))
     }
 
-    fn write(&self, request: &Header, addresses: &[Address], pages: &[PageBuf]) -> Result<(), u32> {
-        let memory = &self.loan.memory;
-        let _owner = self.loan.admit(self.socket, request.epoch).ok_or(code::STALE)?;
-        let mut hole = 0;
-        for (index, address) in addresses.iter().enumerate() {
-            let target = memory.page(*address).ok_or(code::INVALID)?;
-            if !request.is_zero(index) {
-                target.copy_from(&pages[index]);
-                continue;
-            }
-            hole += 1;
-            let next = addresses.get(index + 1);
-            if !next.is_some_and(|next| next.0 == address.0 + 1 && request.is_zero(index + 1)) {
-                memory.discard(addresses[index + 1 - hole], std::mem::take(&mut hole));
-            }
+    /// Serves a client that has been attached.
+    fn stay(
+        &self,
+        loan: &Loan,
+        channel: Channel,
+        queue: Option<(QueueAddress, Epoch)>,
+    ) -> Result<(), WireError> {
+        let grant = |(peer, epoch)| {
+            loan.grant(self.socket, epoch, |memory| self.open_window(memory, &peer))
+        };
+        let window = match queue.map_or(Ok(None), grant) {
+            Ok(window) => window,
+            Err(refusal) => return self.answer(&Answer::Refused(refusal), None),
+        };
+        // Only the bulk channel has a heartbeat, and a local client's death closes its socket.
+        if self.is_local() || channel == Channel::Demand {
+            self.socket.set_read_timeout(None)?;
         }
-        Ok(())
+        let shares = self.is_local() && channel == Channel::Demand;
+        let file = if shares { loan.with_memory(Memory::read_only_file)? } else { None };
+        let (shaping, shared) = (self.ledger.settings.shaping, file.is_some());
+        self.answer(&Answer::Attached(Attached { shaping, shared, window }), file.as_ref())?;
+        drop(file);
+        Session { loan, socket: self.socket }.run()
     }
 }

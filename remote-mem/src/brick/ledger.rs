@@ -9,13 +9,15 @@ use parking_lot::Mutex;
 use super::BrickSettings;
 use super::loan::Loan;
 use super::memory::Memory;
+use super::store::Store;
 use crate::identity::{BrickId, Key, SegmentId, random};
 use crate::protocol::Refusal;
-use crate::{BrickStatus, Epoch, LeaseId, SEGMENT_SIZE};
+use crate::{BrickStatus, Epoch, Error, LeaseId, SEGMENT_SIZE};
 
 pub(super) struct Ledger {
     pub(super) id: BrickId,
     pub(super) settings: BrickSettings,
+    store: Option<Arc<Store>>,
     accounts: Mutex<Accounts>,
 }
 
@@ -26,10 +28,16 @@ struct Accounts {
 }
 
 impl Ledger {
-    pub(super) fn new(settings: BrickSettings) -> Self {
+    pub(super) fn new(settings: BrickSettings) -> Result<Self, Error> {
         let free = settings.capacity / SEGMENT_SIZE;
         let accounts = Mutex::new(Accounts { loans: BTreeMap::new(), free, next_segment: 1 });
-        Self { id: BrickId(random()), settings, accounts }
+        let open = |path: &std::path::PathBuf| {
+            Store::open(path, free)
+                .map(Arc::new)
+                .map_err(|cause| Error::Store { path: path.clone(), cause })
+        };
+        let store = settings.memory.as_ref().map(open).transpose()?;
+        Ok(Self { id: BrickId(random()), settings, store, accounts })
     }
 
     pub(super) fn status(&self) -> BrickStatus {
@@ -42,29 +50,41 @@ impl Ledger {
         }
     }
 
-    /// Reserves `count` segments, all or none.
+    /// Makes a lease, or lets it grow, so that it has `total` segments.
     pub(super) fn lend(
         &self,
         lease: LeaseId,
         key: Key,
         epoch: Epoch,
         name: String,
-        count: usize,
-    ) -> Result<Vec<SegmentId>, Refusal> {
+        total: usize,
+    ) -> Result<Arc<Loan>, Refusal> {
+        let unmappable = |error| Refusal::Other(format!("it cannot map memory: {error}"));
         let mut accounts = self.accounts.lock();
-        if count == 0 || epoch.nonce == 0 || accounts.loans.contains_key(&lease) {
+        if total == 0 || epoch.nonce == 0 {
             return Err(Refusal::Invalid);
         }
-        let free = accounts.free.checked_sub(count).ok_or(Refusal::Full)?;
-        let first = accounts.next_segment;
-        let end = u32::try_from(first as usize + count).map_err(|_| Refusal::Full)?;
-        let segments: Vec<_> = (first..end).map(SegmentId).collect();
-        let memory = Memory::new(&segments)
-            .map_err(|error| Refusal::Other(format!("it cannot map memory: {error}")))?;
-        log::info!("lent {count} segments to {name:?}, lease {lease}");
-        accounts.loans.insert(lease, Arc::new(Loan::new(name, key, epoch, memory)));
-        (accounts.free, accounts.next_segment) = (free, end);
-        Ok(segments)
+        let loan = match accounts.loans.get(&lease) {
+            Some(loan) if loan.key.matches(&key) => loan.clone(),
+            Some(_) => return Err(Refusal::WrongKey),
+            None => {
+                Loan::new(name, key, epoch, Memory::new(self.store.clone()).map_err(unmappable)?)
+                    .into()
+            }
+        };
+        loan.change_memory(epoch, |memory| {
+            let count = total.saturating_sub(memory.segments());
+            accounts.free.checked_sub(count).ok_or(Refusal::Full)?;
+            accounts.loans.insert(lease, loan.clone());
+            for _ in 0..count {
+                let id = accounts.next_segment;
+                accounts.next_segment = id.checked_add(1).ok_or(Refusal::Full)?;
+                memory.add(SegmentId(id)).map_err(unmappable)?;
+                accounts.free -= 1;
+            }
+            log::info!("lent {count} segments to {:?}, lease {lease}", loan.name);
+            Ok(loan.clone())
+        })
     }
 
     fn loan(&self, lease: LeaseId) -> Result<Arc<Loan>, Refusal> {
@@ -92,10 +112,10 @@ impl Ledger {
     /// The RAM is freed before the segments can be lent again, so that the brick never holds more
     /// than its capacity.
     fn settle(&self, lease: LeaseId, loan: &Loan, how: &str) {
-        loan.memory.free();
+        let freed = loan.free();
         let mut accounts = self.accounts.lock();
         accounts.loans.remove(&lease);
-        accounts.free += loan.memory.segments();
+        accounts.free += freed;
         log::info!("lease {lease} {how}");
     }
 

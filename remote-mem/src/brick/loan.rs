@@ -2,6 +2,7 @@
 
 use std::net::Shutdown;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use parking_lot::{RwLock, RwLockReadGuard};
@@ -10,13 +11,15 @@ use super::memory::Memory;
 use crate::identity::Key;
 use crate::net::Socket;
 use crate::protocol::Refusal;
+use crate::sys::verbs::Queue;
 use crate::{Channel, Epoch, LeaseId, LeaseStatus};
 
 pub(super) struct Loan {
-    name: String,
+    pub(super) name: String,
     pub(super) key: Key,
-    pub(super) memory: Memory,
-    /// Held for reading across each access to `memory`, and never across network I/O. So once a
+    pub(super) pages_read: AtomicU64,
+    pub(super) pages_written: AtomicU64,
+    /// Held for reading across each access to the memory, and never across network I/O. So once a
     /// change of owner has the lock, no request of the old one is half done.
     state: RwLock<State>,
 }
@@ -24,7 +27,10 @@ pub(super) struct Loan {
 pub(super) struct State {
     /// `None` once the loan has ended.
     epoch: Option<Epoch>,
+    /// The latest version of the segment table that an owner has had.
+    version: u64,
     connections: Vec<Connection>,
+    pub(super) memory: Memory,
     orphaned: Option<Instant>,
 }
 
@@ -33,6 +39,8 @@ struct Connection {
     client: u64,
     channel: Channel,
     claimed: Option<Epoch>,
+    /// The NIC knows no epochs, so only an owner has one, and loses it with the lease.
+    queue: Option<Queue>,
 }
 
 impl State {
@@ -53,8 +61,33 @@ impl Loan {
     pub(super) fn new(name: String, key: Key, epoch: Epoch, memory: Memory) -> Self {
         memory.publish_owner(Some(epoch));
         let orphaned = Some(Instant::now());
-        let state = RwLock::new(State { epoch: Some(epoch), connections: Vec::new(), orphaned });
-        Self { name, key, memory, state }
+        let state =
+            State { epoch: Some(epoch), version: 0, connections: Vec::new(), memory, orphaned };
+        Self { name, key, pages_read: 0.into(), pages_written: 0.into(), state: state.into() }
+    }
+
+    /// Lets the owner, or one that is about to outbid it, change the memory.
+    pub(super) fn change_memory<T>(
+        &self,
+        owner: Epoch,
+        change: impl FnOnce(&mut Memory) -> Result<T, Refusal>,
+    ) -> Result<T, Refusal> {
+        let mut state = self.state.write();
+        let epoch = state.epoch.ok_or(Refusal::UnknownLease)?;
+        if epoch.after_bid(owner) == owner {
+            change(&mut state.memory)
+        } else {
+            Err(Refusal::Stale)
+        }
+    }
+
+    pub(super) fn with_memory<T>(&self, look: impl FnOnce(&Memory) -> T) -> T {
+        look(&self.state.read().memory)
+    }
+
+    /// Frees the segments of a loan that has ended, and returns their number.
+    pub(super) fn free(&self) -> usize {
+        self.state.write().memory.free()
     }
 
     pub(super) fn status(&self, id: LeaseId) -> LeaseStatus {
@@ -64,10 +97,12 @@ impl Loan {
         LeaseStatus {
             id,
             name: self.name.clone(),
-            segments: self.memory.segments(),
-            resident_bytes: self.memory.resident_bytes(),
+            segments: state.memory.segments(),
+            resident_bytes: state.memory.resident_bytes(),
             epoch: state.epoch.map_or(0, Epoch::counter),
             orphaned_ms: state.orphaned.map(milliseconds),
+            pages_read: self.pages_read.load(Ordering::Relaxed),
+            pages_written: self.pages_written.load(Ordering::Relaxed),
         }
     }
 
@@ -81,23 +116,48 @@ impl Loan {
         let mut state = self.state.write();
         state.epoch.ok_or(Refusal::UnknownLease)?;
         state.close(|earlier| (earlier.client, earlier.channel) == (client, channel));
-        state.connections.push(Connection { socket, client, channel, claimed: None });
+        state.connections.push(Connection { socket, client, channel, claimed: None, queue: None });
         Ok(())
+    }
+
+    /// Gives `socket` the queue pair that `open` makes, if `epoch` owns the memory.
+    pub(super) fn grant<T>(
+        &self,
+        socket: &Arc<Socket>,
+        epoch: Epoch,
+        open: impl FnOnce(&mut Memory) -> Result<(Queue, T), Refusal>,
+    ) -> Result<Option<T>, Refusal> {
+        let state = &mut *self.state.write();
+        let connection =
+            state.connections.iter_mut().find(|open| Arc::ptr_eq(&open.socket, socket));
+        let Some(connection) = connection.filter(|_| state.epoch == Some(epoch)) else {
+            return Ok(None);
+        };
+        let (queue, granted) = open(&mut state.memory)?;
+        connection.queue = Some(queue);
+        Ok(Some(granted))
     }
 
     pub(super) fn detach(&self, socket: &Arc<Socket>) {
         self.state.write().close(|connection| Arc::ptr_eq(&connection.socket, socket));
     }
 
-    /// Takes a bid for the lease, and returns the epoch that holds afterwards.
-    pub(super) fn claim(&self, socket: &Arc<Socket>, bid: Epoch) -> Option<Epoch> {
+    /// Takes a bid for the lease, and returns the epoch that holds afterwards. A bid loses if its
+    /// table's `version` is not the latest.
+    pub(super) fn claim(&self, socket: &Arc<Socket>, bid: Epoch, version: u64) -> Option<Epoch> {
         let state = &mut *self.state.write();
         let mut connections = state.connections.iter_mut();
         let connection = connections.find(|connection| Arc::ptr_eq(&connection.socket, socket))?;
         connection.claimed = Some(bid);
-        state.epoch = Some(state.epoch?.after_bid(bid));
+        let (client, before) = (connection.client, state.epoch?);
+        if version >= state.version && before.after_bid(bid) == bid {
+            (state.epoch, state.version) = (Some(bid), version);
+            let deposed =
+                state.connections.iter_mut().filter(|it| it.client != client && bid != before);
+            deposed.for_each(|connection| connection.queue = None);
+        }
         state.note_owner();
-        self.memory.publish_owner(state.epoch);
+        state.memory.publish_owner(state.epoch);
         state.epoch
     }
 
@@ -119,7 +179,7 @@ impl Loan {
         let mut state = self.state.write();
         check(&state, state.epoch.ok_or(Refusal::UnknownLease)?)?;
         state.epoch = None;
-        self.memory.publish_owner(None);
+        state.memory.publish_owner(None);
         state.close(|_| true);
         Ok(())
     }

@@ -1,42 +1,128 @@
-//! The RAM of one lease: a sparse file of its own, so that it starts as zeros and no other lease's
-//! bytes can ever be in it.
+//! The RAM of one lease.
+//!
+//! Normally that is a sparse file of its own, so that it starts as zeros and no other lease's bytes
+//! can ever be in it. On a brick with a [`Store`], it is pieces of that, which are wiped.
 
 use std::collections::BTreeMap;
 use std::fs::{File, Permissions};
 use std::io;
+use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use nix::fcntl::{FallocateFlags, fallocate};
+use nix::errno::Errno;
+use nix::fcntl::{FallocateFlags, FcntlArg, SealFlag, fallocate, fcntl};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use vm_memory::{FileOffset, MmapRegion, VolatileMemory, VolatileSlice};
 
+use super::store::Store;
 use crate::identity::SegmentId;
+use crate::page::ZEROS;
 use crate::protocol::Address;
-use crate::{Epoch, PAGE_SIZE, SEGMENT_SIZE};
+use crate::sys::verbs::{Domain, Registration, Remote};
+use crate::{Epoch, PAGE_SIZE, RdmaError, RdmaPort, SEGMENT_SIZE};
+
+const PUNCH: FallocateFlags =
+    FallocateFlags::FALLOC_FL_PUNCH_HOLE.union(FallocateFlags::FALLOC_FL_KEEP_SIZE);
+
+enum Backing {
+    /// Those who read the file by themselves check in `owner` that they still own it.
+    Own {
+        owner: MmapRegion,
+    },
+    Store(Arc<Store>),
+}
+
+struct Segment {
+    offset: u64,
+    mapping: Arc<MmapRegion>,
+    registration: Option<Registration>,
+}
 
 pub(super) struct Memory {
-    file: Arc<File>,
-    /// Where those who read the file by themselves check that they still own it.
-    owner: MmapRegion,
-    segments: BTreeMap<SegmentId, MmapRegion>,
+    pub(super) file: Arc<File>,
+    backing: Backing,
+    segments: BTreeMap<SegmentId, Segment>,
+    /// Its own, so that the lease's queue pairs reach no other lease's memory.
+    domain: Option<Arc<Domain>>,
+}
+
+fn map(file: &Arc<File>, offset: u64, size: usize) -> io::Result<MmapRegion> {
+    let (start, protection) =
+        (FileOffset::from_arc(file.clone(), offset), libc::PROT_READ | libc::PROT_WRITE);
+    MmapRegion::build(Some(start), size, protection, libc::MAP_SHARED).map_err(io::Error::other)
+}
+
+fn allocate(file: &File, mode: FallocateFlags, offset: u64, size: usize) -> nix::Result<()> {
+    fallocate(file, mode, offset.cast_signed(), (size as u64).cast_signed())
+}
+
+impl Segment {
+    fn zero(&self, bytes: Range<usize>) {
+        for offset in bytes.step_by(PAGE_SIZE) {
+            self.mapping
+                .get_slice(offset, PAGE_SIZE)
+                .expect("it is in the segment")
+                .copy_from(&ZEROS);
+        }
+    }
 }
 
 impl Memory {
-    pub(super) fn new(segments: &[SegmentId]) -> io::Result<Self> {
-        let file = Arc::new(File::from(memfd_create("brickvm-lease", MFdFlags::MFD_CLOEXEC)?));
-        let start = |segment: &SegmentId| Address::new(*segment, 0).offset_in_file();
-        file.set_len(segments.iter().map(start).max().unwrap_or(0) + SEGMENT_SIZE as u64)?;
-        // Otherwise a reader could open its descriptor again for writing.
-        file.set_permissions(Permissions::from_mode(0o400))?;
-        let map = |offset, size| {
-            MmapRegion::from_file(FileOffset::from_arc(file.clone(), offset), size)
-                .map_err(io::Error::other)
+    /// Memory with no segments yet.
+    pub(super) fn new(store: Option<Arc<Store>>) -> io::Result<Self> {
+        let (file, backing) = if let Some(store) = store {
+            (store.file.clone(), Backing::Store(store))
+        } else {
+            let flags = MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING;
+            let file = Arc::new(File::from(memfd_create("brickvm-lease", flags)?));
+            // Otherwise a client with direct access could cut it, and our next access would be fatal.
+            fcntl(&file, FcntlArg::F_ADD_SEALS(SealFlag::F_SEAL_SHRINK | SealFlag::F_SEAL_SEAL))?;
+            file.set_len(PAGE_SIZE as u64)?;
+            // Otherwise a reader could open its descriptor again for writing.
+            file.set_permissions(Permissions::from_mode(0o400))?;
+            (file.clone(), Backing::Own { owner: map(&file, 0, PAGE_SIZE)? })
         };
-        let mapped = segments.iter().map(|id| Ok((*id, map(start(id), SEGMENT_SIZE)?)));
-        Ok(Self { owner: map(0, PAGE_SIZE)?, segments: mapped.collect::<io::Result<_>>()?, file })
+        Ok(Self { file, backing, segments: BTreeMap::new(), domain: None })
+    }
+
+    /// Adds a segment of zeros, whose id is higher than all others.
+    pub(super) fn add(&mut self, id: SegmentId) -> io::Result<()> {
+        let segment = |offset| {
+            io::Result::Ok(Segment {
+                offset,
+                mapping: map(&self.file, offset, SEGMENT_SIZE)?.into(),
+                registration: None,
+            })
+        };
+        let segment = match &self.backing {
+            Backing::Own { .. } => {
+                let offset = Address::new(id, 0).offset_in_file();
+                self.file.set_len(offset + SEGMENT_SIZE as u64)?;
+                segment(offset)?
+            }
+            Backing::Store(store) => {
+                let mut free = store.free.lock();
+                let segment = segment(*free.last().ok_or(io::ErrorKind::StorageFull)?)?;
+                // Allocated now, or a write could find the file system full.
+                let renew = |mode| allocate(&self.file, mode, segment.offset, SEGMENT_SIZE);
+                match renew(PUNCH).and_then(|()| renew(FallocateFlags::empty())) {
+                    Err(Errno::EOPNOTSUPP | Errno::ENODEV) => segment.zero(0..SEGMENT_SIZE),
+                    outcome => outcome?,
+                }
+                free.pop();
+                segment
+            }
+        };
+        self.segments.insert(id, segment);
+        Ok(())
+    }
+
+    /// Where each segment is in the file.
+    pub(super) fn offsets(&self) -> BTreeMap<SegmentId, u64> {
+        self.segments.iter().map(|(id, segment)| (*id, segment.offset)).collect()
     }
 
     pub(super) fn segments(&self) -> usize {
@@ -44,37 +130,77 @@ impl Memory {
     }
 
     pub(super) fn resident_bytes(&self) -> u64 {
-        let bytes = self.file.metadata().map_or(0, |metadata| metadata.blocks() * 512);
-        bytes.saturating_sub(self.owner.size() as u64)
+        match &self.backing {
+            Backing::Own { owner } => {
+                let bytes = self.file.metadata().map_or(0, |metadata| metadata.blocks() * 512);
+                bytes.saturating_sub(owner.size() as u64)
+            }
+            Backing::Store(_) => (self.segments() * SEGMENT_SIZE) as u64,
+        }
     }
 
-    pub(super) fn read_only_file(&self) -> io::Result<File> {
-        File::open(format!("/proc/self/fd/{}", self.file.as_raw_fd()))
+    /// `None` if the file holds other leases' memory too.
+    pub(super) fn read_only_file(&self) -> io::Result<Option<File>> {
+        let open = || File::open(format!("/proc/self/fd/{}", self.file.as_raw_fd()));
+        matches!(self.backing, Backing::Own { .. }).then(open).transpose()
     }
 
     pub(super) fn publish_owner(&self, epoch: Option<Epoch>) {
-        let word = self.owner.get_atomic_ref::<AtomicU64>(0).expect("a page is aligned");
-        word.store(epoch.map_or(0, |epoch| epoch.nonce), Ordering::SeqCst);
+        if let Backing::Own { owner } = &self.backing {
+            let word = owner.get_atomic_ref::<AtomicU64>(0).expect("a page is aligned");
+            word.store(epoch.map_or(0, |epoch| epoch.nonce), Ordering::SeqCst);
+        }
+    }
+
+    /// Registers every segment with an RDMA device, which pins all of its pages.
+    pub(super) fn expose(
+        &mut self,
+        port: impl FnOnce() -> Result<RdmaPort, RdmaError>,
+    ) -> Result<(Arc<Domain>, BTreeMap<SegmentId, Remote>), RdmaError> {
+        let domain = self.domain.clone().map_or_else(|| Domain::open(port()?), Ok)?;
+        self.domain = Some(domain.clone());
+        let remotes = self.segments.iter_mut().map(|(id, segment)| {
+            let registered = segment
+                .registration
+                .take()
+                .map_or_else(|| domain.register(segment.mapping.clone(), true), Ok);
+            Ok((*id, segment.registration.insert(registered?).remote()))
+        });
+        Ok((domain.clone(), remotes.collect::<Result<_, _>>()?))
     }
 
     /// The page at `address`, if it is in this lease.
     pub(super) fn page(&self, address: Address) -> Option<VolatileSlice<'_>> {
         let segment = self.segments.get(&address.segment()?)?;
-        segment.get_slice(address.offset_in_segment(), PAGE_SIZE).ok()
+        segment.mapping.get_slice(address.offset_in_segment(), PAGE_SIZE).ok()
     }
 
-    /// Gives `count` pages from `first` on back to the host. They read as zeros.
+    /// Makes `count` pages of one segment zeros, and if it can, gives them back to the host.
     pub(super) fn discard(&self, first: Address, count: usize) {
-        let mode = FallocateFlags::FALLOC_FL_PUNCH_HOLE | FallocateFlags::FALLOC_FL_KEEP_SIZE;
-        let (offset, size) = (first.offset_in_file(), count * PAGE_SIZE);
-        fallocate(&self.file, mode, offset.cast_signed(), (size as u64).cast_signed())
-            .expect("a memfd without seals can have holes");
+        let Some(segment) = first.segment().and_then(|id| self.segments.get(&id)) else { return };
+        let (start, size) = (first.offset_in_segment(), count * PAGE_SIZE);
+        // After a hole had been punched, the NIC would go on using the old page.
+        if matches!(self.backing, Backing::Own { .. }) && segment.registration.is_none() {
+            allocate(&self.file, PUNCH, segment.offset + start as u64, size)
+                .expect("a memfd that can be written can have holes");
+        } else {
+            segment.zero(start..start + size);
+        }
     }
 
-    /// Frees all pages, even if a former owner keeps the file open.
-    pub(super) fn free(&self) {
-        for segment in self.segments.keys() {
-            self.discard(Address::new(*segment, 0), SEGMENT_SIZE / PAGE_SIZE);
+    /// Frees all segments, even if a former owner keeps the file open. Returns their number.
+    pub(super) fn free(&mut self) -> usize {
+        let count = self.segments();
+        for mut segment in std::mem::take(&mut self.segments).into_values() {
+            segment.registration = None;
+            if allocate(&self.file, PUNCH, segment.offset, SEGMENT_SIZE).is_err() {
+                segment.zero(0..SEGMENT_SIZE);
+            }
+            if let Backing::Store(store) = &self.backing {
+                store.free.lock().push(segment.offset);
+            }
         }
+        self.domain = None;
+        count
     }
 }

@@ -4,14 +4,17 @@ mod connection;
 mod ledger;
 mod loan;
 mod memory;
+mod session;
+mod store;
 #[cfg(test)]
 pub(crate) mod tests;
 
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use crate::net::{Endpoint, Listener};
-use crate::{BrickStatus, Error, Result, Shaping};
+use crate::{BrickStatus, Error, RdmaChoice, Result, Shaping};
 use ledger::Ledger;
 
 /// How a [`Brick`] behaves.
@@ -24,12 +27,17 @@ pub struct BrickSettings {
     pub shaping: Shaping,
     /// A silent owner's connection is closed after so long, and its lease is an orphan.
     pub timeout: Duration,
+    /// A file or DAX device to lend, in place of ordinary RAM. What it holds is overwritten.
+    pub memory: Option<PathBuf>,
+    /// The port for `rdma://` listeners.
+    pub rdma: RdmaChoice,
 }
 
 impl BrickSettings {
     /// A brick of `capacity` bytes, on the link as it is.
     pub fn new(capacity: usize) -> Self {
-        Self { capacity, shaping: Shaping::default(), timeout: Duration::from_secs(10) }
+        let (shaping, rdma) = Default::default();
+        Self { capacity, shaping, timeout: Duration::from_secs(10), memory: None, rdma }
     }
 }
 
@@ -42,11 +50,14 @@ pub struct Brick {
 impl Brick {
     /// Starts to serve on `listeners`.
     pub fn start(settings: BrickSettings, listeners: Vec<Listener>) -> Result<Self> {
-        let ledger = Arc::new(Ledger::new(settings));
+        let ledger = Arc::new(Ledger::new(settings)?);
         for listener in &listeners {
-            let local = matches!(listener.endpoint(), Endpoint::Unix(_));
+            let url = listener.endpoint().clone();
+            if matches!(url, Endpoint::Rdma(_)) {
+                ledger.settings.rdma.resolve(None)?;
+            }
             let (timeout, ledger) = (ledger.settings.timeout, ledger.clone());
-            let serve = move |socket| connection::serve(&ledger, socket, local);
+            let serve = move |socket| connection::serve(&ledger, socket, &url);
             listener.serve("brick", timeout, serve).map_err(Error::system("start a thread"))?;
         }
         Ok(Self { ledger, listeners })

@@ -6,7 +6,7 @@ use zerocopy::IntoBytes;
 
 use super::*;
 use crate::identity::{Key, random};
-use crate::link::BulkLink;
+use crate::link::{BulkLink, RdmaBulk, RdmaEnd};
 use crate::net::Socket;
 use crate::protocol::{Address, Answer, Header, Opening, PROTOCOL, code};
 use crate::{
@@ -18,7 +18,7 @@ const TIMEOUT: Duration = Duration::from_secs(10);
 
 impl Brick {
     pub(crate) fn at(url: &str, segments: usize) -> Self {
-        let listener = Listener::bind(&url.parse().unwrap(), false).unwrap();
+        let listener = Listener::bind(&url.parse().unwrap(), images::Lab::is_inside()).unwrap();
         Self::start(BrickSettings::new(segments * SEGMENT_SIZE), vec![listener]).unwrap()
     }
 
@@ -65,14 +65,21 @@ struct Borrower<'a> {
 impl<'a> Borrower<'a> {
     fn new(brick: &'a Brick) -> Self {
         let (lease, key, epoch) = (LeaseId(random()), Key(random()), Epoch::first());
-        let lend = Opening::Lend { lease, key, epoch, name: String::new(), segments: 1 };
+        let lend = Opening::Lend {
+            brick: brick.ledger.id,
+            lease,
+            key,
+            epoch,
+            name: String::new(),
+            segments: 1,
+        };
         let (Answer::Lent(segments), _) = brick.client().ask(&lend).unwrap() else { panic!() };
         Self { brick, lease, key, epoch, page: Address::new(segments[0], 7) }
     }
 
     fn attach(&self, key: Key, client: u64) -> Result<Socket> {
         let (brick, lease, channel) = (self.brick.ledger.id, self.lease, Channel::Bulk);
-        let attach = Opening::Attach { brick, lease, key, client, channel };
+        let attach = Opening::Attach { brick, lease, key, client, channel, queue: None };
         self.brick.client().ask(&attach).map(|(_, socket)| socket)
     }
 
@@ -101,6 +108,28 @@ fn a_lease_opens_only_with_its_key_and_reaches_only_its_own_segments() {
     assert_eq!(read(&mut theirs.link(1), theirs.epoch, theirs.page), Some(5));
 }
 
+/// A part of the conformance suite, for the lab.
+pub(crate) fn a_queue_pair_reaches_no_other_lease(brick: &Brick) {
+    let open = |borrower: &Borrower| {
+        let end = RdmaEnd::new(RdmaChoice::default().resolve(None).unwrap(), TIMEOUT).unwrap();
+        let Borrower { lease, key, epoch, .. } = *borrower;
+        let (channel, queue) = (Channel::Demand, Some((end.address(), epoch)));
+        let attach =
+            Opening::Attach { brick: brick.ledger.id, lease, key, client: 1, channel, queue };
+        let (Answer::Attached(answer), socket) = brick.client().ask(&attach).unwrap() else {
+            panic!()
+        };
+        (end, answer.window.unwrap(), socket)
+    };
+    let (ours, theirs) = (Borrower::new(brick), Borrower::new(brick));
+    let (end, mut window, socket) = open(&ours);
+    window.segments.extend(open(&theirs).1.segments);
+    let rdma = RdmaBulk::new(end.connect(Some(window)).unwrap());
+    let mut link = BulkLink::new(socket, Shaping::default()).with_rdma(Some(rdma));
+    assert_eq!(read(&mut link, ours.epoch, ours.page), Some(0));
+    assert_eq!(read(&mut link, ours.epoch, theirs.page), None);
+}
+
 #[test]
 fn a_segment_is_zeros_when_it_is_lent_again() {
     let brick = Brick::on_loopback(1);
@@ -121,8 +150,8 @@ fn of_two_bids_the_first_wins_and_the_old_owner_can_do_nothing() {
     let (bid, rival) = (old.epoch.successor(), old.epoch.successor());
     assert!(write(&mut source, old.epoch, old.page, 1));
     for _twice in 0..2 {
-        assert_eq!(destination.claim(bid).unwrap(), bid);
-        assert_eq!(source.claim(rival).unwrap(), bid);
+        assert_eq!(destination.claim(bid, 0).unwrap(), bid);
+        assert_eq!(source.claim(rival, 0).unwrap(), bid);
     }
     for stale in [old.epoch, rival] {
         assert!(!write(&mut source, stale, old.page, 2));
@@ -144,7 +173,7 @@ fn a_write_in_flight_does_not_land_after_a_hand_over_or_a_reconnection() {
 
         let mut next = owner.link(if hand_over { 2 } else { 1 });
         let epoch = if hand_over { owner.epoch.successor() } else { owner.epoch };
-        assert_eq!(next.claim(epoch).unwrap(), epoch);
+        assert_eq!(next.claim(epoch, 0).unwrap(), epoch);
         assert!(write(&mut next, epoch, owner.page, 2));
         let _ = slow.write_all(&[1; PAGE_SIZE - 100]);
         assert!(Header::read(&mut slow).is_ok_and(|reply| reply.code == code::STALE) == hand_over);
@@ -198,6 +227,16 @@ fn a_brick_that_restarted_is_another_brick() {
     let _successor = Brick::at(&url, 1);
     let lost = || matches!(lease.health(), Health::Lost(cause) if cause.contains("restarted"));
     eventually("it is lost", lost);
+}
+
+#[test]
+fn a_client_with_direct_access_cannot_cut_the_brick_s_file() {
+    let folder = tempfile::tempdir().unwrap();
+    let brick = Brick::at(&format!("unix:{}/brick", folder.path().display()), 1);
+    let Borrower { lease, key, .. } = Borrower::new(&brick);
+    let (_, socket) =
+        brick.client().ask(&Opening::Map { brick: brick.ledger.id, lease, key }).unwrap();
+    assert!(crate::link::receive_file(socket).unwrap().set_len(0).is_err());
 }
 
 #[test]

@@ -32,19 +32,27 @@ impl BrickClient {
         self.ask(&Opening::Reclaim { lease }).map(drop)
     }
 
-    pub(crate) fn ask(&self, opening: &Opening) -> Result<(Answer, Socket)> {
-        let url = || self.url.clone();
+    pub(super) fn connect(&self) -> Result<Socket> {
         let socket = self.url.connect(self.timeout);
-        let socket = socket.map_err(|cause| Error::Unreachable { url: url(), cause })?;
+        socket.map_err(|cause| Error::Unreachable { url: self.url.clone(), cause })
+    }
+
+    pub(crate) fn ask(&self, opening: &Opening) -> Result<(Answer, Socket)> {
+        let socket = self.connect()?;
+        Ok((self.ask_on(&socket, opening)?, socket))
+    }
+
+    pub(super) fn ask_on(&self, socket: &Socket, opening: &Opening) -> Result<Answer> {
+        let url = || self.url.clone();
         let exchange = || {
-            PROTOCOL.greet(&socket)?;
-            net::send(&socket, opening)?;
-            net::receive(&socket, MAX_ANSWER)
+            PROTOCOL.greet(socket)?;
+            net::send(socket, opening)?;
+            net::receive(socket, MAX_ANSWER)
         };
         match exchange().map_err(|cause| self.wire(cause))? {
             Answer::Refused(Refusal::OtherBrick) => Err(Error::Restarted(url())),
             Answer::Refused(cause) => Err(Error::Refused { url: url(), cause }),
-            answer => Ok((answer, socket)),
+            answer => Ok(answer),
         }
     }
 

@@ -1,51 +1,63 @@
-//! Keeps one brick of a lease connected, and the lease on it alive.
+//! Keeps one brick of a lease connected, and the lease on it alive. Once the brick has been dropped,
+//! it gives that brick's segments back.
 
 use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
-use parking_lot::Mutex;
-
 use super::BrickClient;
+use super::roster::{Charge, Roster};
 use super::ticket::Lender;
-use crate::link::{BulkLink, Demand, DemandLink, Pacer, Port, SharedLink, StreamLink};
-use crate::net::Socket;
-use crate::protocol::{Answer, Opening, Refusal};
-use crate::{Channel, Epoch, Error, Health, LeaseId, Result, Shaping};
+use crate::link::{
+    BulkLink, Demand, DemandLink, Pacer, Port, RdmaBulk, RdmaDemand, RdmaEnd, SharedLink,
+    StreamLink,
+};
+use crate::net::{Endpoint, Socket};
+use crate::protocol::{Answer, Attached, Opening, Refusal};
+use crate::{Channel, Error, Health, Result};
 
 const HEARTBEAT: Duration = Duration::from_millis(250);
 const RETRY: Duration = Duration::from_millis(50);
 
 pub(super) struct Keeper {
-    pub(super) client: BrickClient,
+    pub(super) roster: Arc<Roster>,
     pub(super) lender: Lender,
-    pub(super) lease: LeaseId,
-    /// Tells this process's connections from those of another that holds the same ticket.
-    pub(super) process: u64,
-    pub(super) epoch: Arc<Mutex<Epoch>>,
     pub(super) port: Arc<Port>,
 }
 
 impl Keeper {
-    fn attach(&self, channel: Channel) -> Result<(Socket, Shaping, bool)> {
-        let Lender { id: brick, key, .. } = self.lender;
+    fn client(&self) -> BrickClient {
+        BrickClient::new(self.lender.url.clone(), self.roster.patience())
+    }
+
+    /// Returns the connection, the brick's answer, and for `rdma://` our end of a queue pair.
+    fn attach(&self, channel: Channel) -> Result<(Socket, Attached, Option<RdmaEnd>)> {
+        let (Lender { id: brick, key, .. }, client) = (self.lender.clone(), self.client());
+        let (socket, choice) = (client.connect()?, &self.roster.settings.rdma);
+        let open = || RdmaEnd::new(choice.resolve_for(&socket)?, client.timeout);
+        let end = matches!(client.url, Endpoint::Rdma(_)).then(open).transpose()?;
+        let queue = end.as_ref().map(|end| (end.address(), *self.roster.epoch.lock()));
+        let lease = self.roster.view.read().ticket.id;
         let attach =
-            Opening::Attach { brick, lease: self.lease, key, client: self.process, channel };
-        match self.client.ask(&attach)? {
-            (Answer::Attached { shaping, shared }, socket) => Ok((socket, shaping, shared)),
-            _ => Err(self.client.confused()),
-        }
+            Opening::Attach { brick, lease, key, client: self.roster.process, channel, queue };
+        let Answer::Attached(mut answer) = client.ask_on(&socket, &attach)? else {
+            return Err(client.confused());
+        };
+        let end = end.map(|end| end.connect(answer.window.take())).transpose()?;
+        Ok((socket, answer, end))
     }
 
     pub(super) fn connect(&self) -> Result<()> {
-        let (socket, shaping, shared) = self.attach(Channel::Demand)?;
-        let link: Box<dyn DemandLink> = if shared {
-            Box::new(SharedLink::new(socket).map_err(|error| self.client.wire(error))?)
-        } else {
-            Box::new(StreamLink::new(socket).map_err(|error| self.client.wire(error))?)
+        let (socket, answer, end) = self.attach(Channel::Demand)?;
+        let wire = |error| self.client().wire(error);
+        let link: Box<dyn DemandLink> = match end {
+            Some(end) => Box::new(RdmaDemand::new(end, socket)),
+            None if answer.shared => Box::new(SharedLink::new(socket).map_err(wire)?),
+            None => Box::new(StreamLink::new(socket).map_err(wire)?),
         };
-        self.port.connect(Demand { link, pacer: Pacer::new(shaping) }, || {
-            self.attach(Channel::Bulk).map(|(socket, shaping, _)| BulkLink::new(socket, shaping))
+        self.port.connect(Demand { link, pacer: Pacer::new(answer.shaping) }, || {
+            let (socket, answer, end) = self.attach(Channel::Bulk)?;
+            Ok(BulkLink::new(socket, answer.shaping).with_rdma(end.map(RdmaBulk::new)))
         })?;
         self.assert_ownership()
     }
@@ -53,30 +65,47 @@ impl Keeper {
     /// The heartbeat. It also fences the former owner off a brick that missed the hand-over.
     fn assert_ownership(&self) -> Result<()> {
         self.port.request(|link| {
-            let epoch = *self.epoch.lock();
-            let deposed = link.claim(epoch)? != epoch;
+            let (epoch, version) =
+                (*self.roster.epoch.lock(), self.roster.view.read().ticket.version);
+            let deposed = link.claim(epoch, version)? != epoch;
             let cause = || format!("the brick at {}: {}", self.lender.url, Refusal::Stale);
             self.port.set_loss(deposed.then(cause));
             Ok(())
         })
     }
 
-    pub(super) fn run(self) {
+    pub(super) fn start(self) -> Result<()> {
+        crate::spawn("brick-keeper", move || {
+            self.keep();
+            while !self.roster.is_disconnected() && !self.take_leave() {
+                thread::sleep(HEARTBEAT);
+            }
+        })
+        .map(drop)
+    }
+
+    fn keep(&self) {
         let mut reported = Health::Healthy;
         loop {
             let broken = self.port.await_failure(HEARTBEAT);
             if self.port.is_closed() {
                 return;
             }
+            if !self.port.is_sound() {
+                self.roster.raise_alarm();
+            }
             match if broken { self.connect() } else { self.assert_ownership() } {
                 Ok(()) | Err(Error::Unavailable(_)) => {}
+                Err(Error::Refused { cause: Refusal::Other(cause), .. }) => {
+                    self.port.set_failure(cause)
+                }
                 Err(gone @ (Error::Restarted(_) | Error::Refused { .. })) => {
                     self.port.set_loss(Some(gone.to_string()));
                 }
                 Err(error) => self.port.set_failure(error.to_string()),
             }
             self.report(&mut reported);
-            if broken {
+            if broken && !self.port.is_sound() {
                 thread::sleep(RETRY);
             }
         }
@@ -84,13 +113,42 @@ impl Keeper {
 
     fn report(&self, reported: &mut Health) {
         let health = self.port.health();
-        if std::mem::discriminant(&health) != std::mem::discriminant(reported) {
+        if std::mem::discriminant(&health) != std::mem::discriminant(reported)
+            && !self.port.is_closed()
+        {
             match &health {
                 Health::Healthy => log::info!("the brick at {} is back", self.lender.url),
-                Health::Stalled(cause) => log::warn!("stalled: {cause}"),
+                Health::Degraded(cause) | Health::Stalled(cause) => {
+                    log::warn!("out of reach: {cause}")
+                }
                 Health::Lost(cause) => log::warn!("out of reach for good: {cause}"),
             }
         }
         *reported = health;
+    }
+
+    /// Tries to release the dropped brick's segments. Returns whether that is the end of it.
+    fn take_leave(&self) -> bool {
+        let is_ours = |lender: &Lender| lender.key.matches(&self.lender.key);
+        let ticket = self.roster.ticket();
+        let Some(lender) = ticket.bricks.iter().find(|lender| is_ours(lender)) else { return true };
+        if *self.roster.charge.lock() != Charge::Everything {
+            return false;
+        }
+        let answered = matches!(
+            ticket.release_from(lender, &self.roster.settings),
+            Ok(()) | Err(Error::Refused { .. })
+        );
+        let charge = self.roster.charge.lock();
+        let mut ticket = self.roster.ticket();
+        // A brick that is no longer wanted may never answer. If it lives, it lists an orphan.
+        let done =
+            *charge == Charge::Everything && (answered || !ticket.wanted.contains(&lender.url));
+        if done {
+            ticket.bricks.retain(|lender| !is_ours(lender));
+            self.roster.replace(ticket);
+            self.roster.raise_alarm();
+        }
+        done
     }
 }

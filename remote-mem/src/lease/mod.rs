@@ -1,25 +1,43 @@
 //! One region's segments, their owner's epoch, and the connections to their bricks.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `ticket`, `placement` | The segment table, and where replicas go; both are pure |
+//! | `borrowing`, `client` | Taking segments from bricks, and giving them back |
+//! | `roster`, `keeper` | The current table with its ports, and the thread that keeps each connected |
+//! | `transfer`, `direct` | Reading and writing the segments, or mapping them |
+//! | `repair` | Changing the table while it is in use |
 
+mod borrowing;
 mod client;
+mod direct;
 mod keeper;
+mod placement;
+mod repair;
+mod roster;
+#[cfg(test)]
+mod tests;
 mod ticket;
+mod transfer;
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use nix::sys::eventfd::{EfdFlags, EventFd};
-use parking_lot::Mutex;
 
 pub use client::BrickClient;
 use keeper::Keeper;
+pub(crate) use repair::Unfinished;
+pub(crate) use roster::Charge;
+use roster::{Roster, View};
 pub(crate) use ticket::MAX_BRICKS;
-pub use ticket::Ticket;
+pub use ticket::{MAX_REPLICAS, Ticket};
 
 use crate::identity::random;
 use crate::link::Port;
 use crate::net::Endpoint;
-use crate::protocol::Address;
-use crate::{Epoch, Error, LeaseId, Page, PageBuf, Result};
+use crate::{Epoch, Error, LeaseId, RdmaChoice, Result};
 
 /// Whether remote pages can be had.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -27,10 +45,22 @@ use crate::{Epoch, Error, LeaseId, Page, PageBuf, Result};
 pub enum Health {
     /// All of them can.
     Healthy,
+    /// All of them can, but some have fewer copies than they should, for this reason.
+    Degraded(String),
     /// Some cannot for now, for this reason. Whoever needs one waits.
     Stalled(String),
     /// Some never will, for this reason. Whoever needs one waits for ever.
     Lost(String),
+}
+
+impl Health {
+    /// Why it is not healthy.
+    pub fn cause(&self) -> Option<&str> {
+        match self {
+            Self::Healthy => None,
+            Self::Degraded(cause) | Self::Stalled(cause) | Self::Lost(cause) => Some(cause),
+        }
+    }
 }
 
 /// How a [`Lease`] treats its bricks.
@@ -39,13 +69,23 @@ pub enum Health {
 pub struct LeaseSettings {
     /// What the bricks list the lease as: at most 128 bytes.
     pub name: String,
-    /// A silent brick's connections are replaced after so long.
+    /// A silent brick's connections are replaced after so long. With replicas, a twentieth of it
+    /// is enough to fail over.
     pub timeout: Duration,
+    /// The copies of each segment of a new lease, each on another brick.
+    pub replicas: usize,
+    /// The port for `rdma://` bricks.
+    pub rdma: RdmaChoice,
 }
 
 impl Default for LeaseSettings {
     fn default() -> Self {
-        Self { name: String::new(), timeout: Duration::from_secs(10) }
+        Self {
+            name: String::new(),
+            timeout: Duration::from_secs(10),
+            replicas: 1,
+            rdma: RdmaChoice::default(),
+        }
     }
 }
 
@@ -53,17 +93,39 @@ impl LeaseSettings {
     fn client(&self, url: &Endpoint) -> BrickClient {
         BrickClient::new(url.clone(), self.timeout)
     }
+
+    fn failover(&self) -> Duration {
+        self.timeout / 20
+    }
+}
+
+impl Roster {
+    /// How long a link may be silent.
+    fn patience(&self) -> Duration {
+        let replicated = self.view.read().ticket.replicas > 1;
+        if replicated { self.settings.failover() } else { self.settings.timeout }
+    }
+}
+
+/// What a lease has on one brick.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Holding {
+    /// The brick.
+    pub url: Endpoint,
+    /// Its replicas that are whole.
+    pub segments: usize,
+    /// Those that are being built.
+    pub building: usize,
+    /// Whether they are being moved off it.
+    pub draining: bool,
+    /// Whether it answers.
+    pub health: Health,
 }
 
 /// Segments on bricks. Dropping a lease leaves them there, as orphans: see [`Lease::release`].
 pub struct Lease {
-    ticket: Ticket,
-    pub(crate) settings: LeaseSettings,
-    epoch: Arc<Mutex<Epoch>>,
-    /// One for each brick.
-    pub(crate) ports: Vec<Arc<Port>>,
-    /// Wakes the fault thread.
-    pub(crate) doorbell: Arc<EventFd>,
+    roster: Arc<Roster>,
 }
 
 impl Lease {
@@ -81,112 +143,170 @@ impl Lease {
 
     /// A lease of nothing, for a pager that never evicts.
     pub(crate) fn empty(settings: LeaseSettings) -> Result<Self> {
-        let (id, epoch) = (LeaseId(0), Epoch::first());
-        Self::connect(Ticket { id, epoch, bricks: Vec::new(), segments: Vec::new() }, settings)
+        Self::connect(Ticket::new(LeaseId(0), &[], 1, 0), settings)
     }
 
     fn connect(ticket: Ticket, settings: LeaseSettings) -> Result<Self> {
         let doorbell = EventFd::from_flags(EfdFlags::EFD_NONBLOCK | EfdFlags::EFD_CLOEXEC);
-        let doorbell = Arc::new(doorbell.map_err(Error::system("make an eventfd"))?);
-        let epoch = Arc::new(Mutex::new(ticket.epoch));
-        let mut lease = Self { ticket, settings, epoch, ports: Vec::new(), doorbell };
-        let process = random();
-        for lender in lease.ticket.bricks.clone() {
-            let port = Port::new(format!("the brick at {}", lender.url), lease.doorbell.clone());
-            let keeper = Keeper {
-                client: lease.settings.client(&lender.url),
-                lender,
-                lease: lease.ticket.id,
-                process,
-                epoch: lease.epoch.clone(),
-                port: Arc::new(port),
-            };
-            keeper.connect()?;
-            lease.ports.push(keeper.port.clone());
-            crate::spawn("brick-keeper", || keeper.run())?;
+        let nothing = View { ticket: Ticket::new(ticket.id, &[], 1, 0).into(), ports: Vec::new() };
+        let roster = Roster {
+            settings,
+            process: random(),
+            doorbell: doorbell.map_err(Error::system("make an eventfd"))?.into(),
+            epoch: ticket.epoch.into(),
+            charge: Charge::Nothing.into(),
+            view: nothing.into(),
+            trouble: None.into(),
+            alarm: Default::default(),
+            disconnected: false.into(),
+        };
+        let lease = Self { roster: roster.into() };
+        for (lender, port) in lease.roster.replace(ticket.clone()) {
+            let is_needed = ticket.held_by(lender.id).next().is_some();
+            let keeper = Keeper { roster: lease.roster.clone(), lender, port };
+            if is_needed {
+                keeper.connect()?;
+            }
+            keeper.start()?;
         }
         Ok(lease)
     }
 
+    /// Makes `ticket` the table. New bricks are connected in the background.
+    fn install(&self, ticket: Ticket) -> Result<()> {
+        self.roster.replace(ticket).into_iter().try_for_each(|(lender, port)| {
+            port.excuse();
+            Keeper { roster: self.roster.clone(), lender, port }.start()
+        })
+    }
+
+    /// Takes the owner's latest table.
+    pub(crate) fn follow(&self, ticket: Ticket) -> Result<()> {
+        ticket.validate()?;
+        let (charge, ours) = (self.roster.charge.lock(), self.roster.view().ticket);
+        if *charge != Charge::Nothing
+            || (ticket.id, ticket.segments.len()) != (ours.id, ours.segments.len())
+        {
+            return Err(Error::Invalid("a segment table of another lease"));
+        }
+        self.install(ticket)
+    }
+
     /// What the bricks list it as.
     pub fn id(&self) -> LeaseId {
-        self.ticket.id
+        self.roster.view.read().ticket.id
     }
 
     /// The epoch that this process uses.
     pub fn epoch(&self) -> Epoch {
-        *self.epoch.lock()
+        *self.roster.epoch.lock()
     }
 
-    /// The brick of each segment.
-    pub fn segments(&self) -> impl ExactSizeIterator<Item = &Endpoint> {
-        self.ticket.segments.iter().map(|segment| &self.ticket.bricks[segment.brick].url)
+    /// Its size in segments, not counting their copies.
+    pub fn segments(&self) -> usize {
+        self.roster.view.read().ticket.segments.len()
     }
 
-    /// The worst that can be said of any of its bricks.
+    /// Where they are.
+    pub fn holdings(&self) -> Vec<Holding> {
+        let view = self.roster.view();
+        let holdings = view.live().map(|(lender, port)| {
+            let count =
+                |whole| view.ticket.held_by(lender.id).filter(|it| it.whole == whole).count();
+            let (url, draining) = (lender.url.clone(), !view.ticket.is_wanted(lender.id));
+            Holding {
+                url,
+                segments: count(true),
+                building: count(false),
+                draining,
+                health: port.health(),
+            }
+        });
+        holdings.collect()
+    }
+
+    /// The worst that can be said of any of its segments.
     pub fn health(&self) -> Health {
-        self.ports.iter().map(|port| port.health()).max().unwrap_or(Health::Healthy)
+        let trouble = self.roster.trouble.lock().clone();
+        self.roster.view().health(trouble)
     }
 
     /// What another process needs to [`Self::join`].
     pub fn ticket(&self) -> Ticket {
-        Ticket { epoch: self.epoch(), ..self.ticket.clone() }
+        self.roster.ticket()
+    }
+
+    /// The table as it is now. It is the same allocation until it changes.
+    pub(crate) fn table(&self) -> Arc<Ticket> {
+        self.roster.view.read().ticket.clone()
     }
 
     /// Sends `bid` to the deciding brick, and returns whether it won. If so, the former owner is
     /// fenced off all bricks. After an error, only the same bid again can tell the outcome.
     pub fn claim(&self, bid: Epoch) -> Result<bool> {
-        let decider = self.ports.first().ok_or(Error::Invalid("the lease has no brick"))?;
+        let view = self.roster.view();
+        let (mut ports, version) = (view.live().map(|(_, port)| port), view.ticket.version);
+        let decider = ports.next().ok_or(Error::Invalid("the lease has no brick"))?;
         let won = decider.request(|link| {
-            let won = link.claim(bid)? == bid;
+            let won = link.claim(bid, version)? == bid;
             if won {
-                *self.epoch.lock() = bid;
+                *self.roster.epoch.lock() = bid;
                 decider.set_loss(None);
             }
             Ok(won)
         })?;
-        if won {
-            // A brick that fails here takes no request of ours until its keeper has fenced it.
-            self.ports[1..].iter().for_each(|port| drop(port.request(|link| link.claim(bid))));
-        }
+        // A brick that fails here takes no request of ours until its keeper has fenced it.
+        ports.filter(|_| won).for_each(|port| drop(port.request(|link| link.claim(bid, version))));
         Ok(won)
+    }
+
+    /// Whether a [`Self::claim`] can never be answered, because the deciding brick has restarted.
+    pub fn is_undecidable(&self) -> bool {
+        self.roster.view().ports.first().is_none_or(|port| matches!(port.health(), Health::Lost(_)))
     }
 
     /// Takes the lease without a contest, because the only rival has given up for good. It outbids
     /// anything that the rival may have sent, and does not wait for any brick.
     pub fn take_conceded(&self) {
-        let mut epoch = self.epoch.lock();
+        let mut epoch = self.roster.epoch.lock();
         *epoch = epoch.takeover();
+        drop(epoch);
+        self.each_port(|port| port.excuse());
     }
 
     /// Gives the segments back. Only their owner may call this, and its pages are gone afterwards.
     pub fn release(&self) -> Result<()> {
         self.disconnect();
-        self.ticket.release(self.epoch(), &self.settings)
+        self.set_charge(Charge::Nothing);
+        self.ticket().release(self.settings())
     }
 
     /// Stops keeping the bricks connected.
     pub(crate) fn disconnect(&self) {
-        self.ports.iter().for_each(|port| port.close());
+        self.roster.disconnected.store(true, Ordering::SeqCst);
+        self.roster.view().ports.iter().for_each(|port| port.close());
+        self.roster.raise_alarm();
     }
 
-    /// The index of the port that has `page`, and its address there.
-    pub(crate) fn locate(&self, page: Page) -> (usize, Address) {
-        self.ticket.locate(page)
+    pub(crate) fn is_disconnected(&self) -> bool {
+        self.roster.is_disconnected()
     }
 
-    /// Writes pages, or with `None` discards them. Returns the bytes that crossed the links.
-    pub(crate) fn write<'a>(
-        &self,
-        writes: impl IntoIterator<Item = (Page, Option<&'a PageBuf>)>,
-    ) -> Result<usize> {
-        let mut batches = vec![Vec::new(); self.ports.len()];
-        for (page, contents) in writes {
-            let (brick, address) = self.locate(page);
-            batches[brick].push((address, contents));
-        }
-        let batches = self.ports.iter().zip(batches).filter(|(_, batch)| !batch.is_empty());
-        batches.map(|(port, batch)| port.request(|link| link.write(self.epoch(), &batch))).sum()
+    pub(crate) fn settings(&self) -> &LeaseSettings {
+        &self.roster.settings
+    }
+
+    pub(crate) fn patience(&self) -> Duration {
+        self.roster.patience()
+    }
+
+    /// Wakes the fault thread.
+    pub(crate) fn doorbell(&self) -> &Arc<EventFd> {
+        &self.roster.doorbell
+    }
+
+    pub(crate) fn each_port(&self, visit: impl FnMut(&Arc<Port>)) {
+        self.roster.view.read().live().map(|(_, port)| port).for_each(visit);
     }
 }
 

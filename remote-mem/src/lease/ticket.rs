@@ -1,25 +1,33 @@
-//! The segment table, and how it is first drawn up.
+//! The segment table. It only knows and decides; it does no I/O.
 
 use serde::{Deserialize, Serialize};
 
-use super::{BrickClient, LeaseSettings};
-use crate::identity::{BrickId, Key, SegmentId, random};
+use crate::identity::{BrickId, Key, SegmentId};
 use crate::net::Endpoint;
 use crate::page::SEGMENT_PAGES;
-use crate::protocol::{Address, Answer, Opening};
-use crate::{BrickStatus, Epoch, Error, LeaseId, Page, Result, SEGMENT_SIZE};
+use crate::protocol::Address;
+use crate::{Epoch, Error, LeaseId, Page, Result};
 
 pub(crate) const MAX_BRICKS: usize = 256;
+/// The most copies that a segment can have.
+pub const MAX_REPLICAS: usize = 8;
 
 /// All that a process needs to use a lease, its secret keys included.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Ticket {
     pub(super) id: LeaseId,
     pub(super) epoch: Epoch,
+    /// Grows before a replica is dropped. A brick refuses a bid with a lower one than it has seen,
+    /// so nobody takes the lease over with a table that still lists the replica.
+    pub(super) version: u64,
+    /// The copies that each segment should have.
+    pub(super) replicas: usize,
+    /// The bricks that they should be on.
+    pub(super) wanted: Vec<Endpoint>,
     /// The first one decides hand-overs.
     pub(super) bricks: Vec<Lender>,
     /// In the order of the region's pages.
-    pub(super) segments: Vec<Placement>,
+    pub(super) segments: Vec<Vec<Replica>>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -27,137 +35,121 @@ pub(super) struct Lender {
     pub(super) url: Endpoint,
     pub(super) id: BrickId,
     pub(super) key: Key,
+    /// It has no replica any more, and is listed only until it has been told so.
+    pub(super) dropped: bool,
 }
 
+/// Every replica gets every write, and only whole ones are read.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub(super) struct Placement {
-    /// An index into `Ticket::bricks`.
-    pub(super) brick: usize,
-    segment: SegmentId,
+pub(crate) struct Replica {
+    pub(super) brick: BrickId,
+    pub(super) segment: SegmentId,
+    pub(super) whole: bool,
+}
+
+impl Replica {
+    pub(super) fn address(&self, page: Page) -> Address {
+        Address::new(self.segment, page.index() % SEGMENT_PAGES)
+    }
+}
+
+/// Checks that `bricks` are enough for so many `replicas`.
+pub(super) fn check_wishes(bricks: &[Endpoint], replicas: usize) -> Result<()> {
+    if !(1..=MAX_BRICKS).contains(&bricks.len()) || !(1..=MAX_REPLICAS).contains(&replicas) {
+        return Err(Error::Invalid("it takes from 1 to 256 bricks, and from 1 to 8 replicas"));
+    }
+    (replicas <= bricks.len())
+        .then_some(())
+        .ok_or(Error::TooFewBricks { replicas, bricks: bricks.len() })
 }
 
 impl Ticket {
-    /// Reserves segments for `size` bytes. If it fails, it leaves none reserved.
-    pub(super) fn reserve(
-        urls: &[Endpoint],
-        size: usize,
-        settings: &LeaseSettings,
-    ) -> Result<Self> {
-        if !(1..=MAX_BRICKS).contains(&urls.len()) {
-            return Err(Error::Invalid("it takes from 1 to 256 bricks"));
-        }
-        let clients: Vec<_> = urls.iter().map(|url| settings.client(url)).collect();
-        let bricks = survey(&clients)?;
-        let free: Vec<_> = bricks.iter().map(|brick| brick.free_segments).collect();
-        let count = size.div_ceil(SEGMENT_SIZE);
-        let choices = spread(count, &free).ok_or_else(|| full(count, urls, &free))?;
-
-        let mut ticket = Self {
-            id: LeaseId(random()),
+    /// A table of so many segments, none of which has a replica yet.
+    pub(super) fn new(id: LeaseId, wanted: &[Endpoint], replicas: usize, segments: usize) -> Self {
+        let (wanted, segments) = (wanted.to_vec(), vec![Vec::new(); segments]);
+        Self {
+            id,
             epoch: Epoch::first(),
+            version: 0,
+            replicas,
+            wanted,
             bricks: Vec::new(),
-            segments: vec![Placement { brick: 0, segment: SegmentId(0) }; count],
-        };
-        for (index, (client, brick)) in clients.iter().zip(&bricks).enumerate() {
-            let places: Vec<_> = (0..count).filter(|place| choices[*place] == index).collect();
-            if !places.is_empty() {
-                let borrowed = ticket.borrow(client, brick.id, &places, &settings.name);
-                borrowed.inspect_err(|_| ticket.abandon(settings))?;
-            }
+            segments,
         }
-        Ok(ticket)
-    }
-
-    fn borrow(
-        &mut self,
-        client: &BrickClient,
-        id: BrickId,
-        places: &[usize],
-        name: &str,
-    ) -> Result<()> {
-        let (brick, key) = (self.bricks.len(), Key(random()));
-        // Noted first: the brick may lend even if its answer is lost.
-        self.bricks.push(Lender { url: client.url.clone(), id, key });
-        let (lease, epoch, name) = (self.id, self.epoch, name.to_owned());
-        match client.ask(&Opening::Lend { lease, key, epoch, name, segments: places.len() })? {
-            (Answer::Lent(segments), _) if segments.len() == places.len() => {
-                for (place, segment) in places.iter().zip(segments) {
-                    self.segments[*place] = Placement { brick, segment };
-                }
-                Ok(())
-            }
-            _ => Err(client.confused()),
-        }
-    }
-
-    /// Gives all segments back, on all bricks at once so that a silent one delays no other.
-    pub(super) fn release(&self, epoch: Epoch, settings: &LeaseSettings) -> Result<()> {
-        let release = |Lender { url, key, .. }: &Lender| {
-            settings
-                .client(url)
-                .ask(&Opening::Release { lease: self.id, key: *key, epoch })
-                .map(drop)
-        };
-        std::thread::scope(|scope| {
-            let threads: Vec<_> =
-                self.bricks.iter().map(|brick| scope.spawn(move || release(brick))).collect();
-            threads.into_iter().try_for_each(|thread| thread.join().expect("it does not panic"))
-        })
-    }
-
-    /// Releases a lease that could not be put to use. What a brick keeps, it lists as an orphan.
-    pub(crate) fn abandon(&self, settings: &LeaseSettings) {
-        let _ = self.release(self.epoch, settings);
     }
 
     /// Checks a ticket that came from another process.
     pub(super) fn validate(&self) -> Result<()> {
-        let placed = self.segments.iter().all(|segment| segment.brick < self.bricks.len());
-        let valid = placed && (1..=MAX_BRICKS).contains(&self.bricks.len());
+        check_wishes(&self.wanted, self.replicas)?;
+        let is_sound = |replicas: &Vec<Replica>| {
+            replicas.len() <= 2 * MAX_REPLICAS
+                && replicas.iter().any(|replica| replica.whole)
+                && replicas.iter().all(|it| self.lender(it.brick).is_some_and(|it| !it.dropped))
+        };
+        let valid = self.bricks.len() <= MAX_BRICKS && self.segments.iter().all(is_sound);
         valid.then_some(()).ok_or(Error::Invalid("the segment table does not match its bricks"))
     }
 
-    /// The brick that holds `page`, and where.
-    pub(super) fn locate(&self, page: Page) -> (usize, Address) {
-        let Placement { brick, segment } = self.segments[page.index() / SEGMENT_PAGES];
-        (brick, Address::new(segment, page.index() % SEGMENT_PAGES))
+    pub(super) fn lender(&self, brick: BrickId) -> Option<&Lender> {
+        self.bricks.iter().find(|lender| lender.id == brick)
     }
-}
 
-fn survey(clients: &[BrickClient]) -> Result<Vec<BrickStatus>> {
-    let mut bricks = Vec::<BrickStatus>::new();
-    for client in clients {
-        let brick = client.status()?;
-        if let Some(twin) = bricks.iter().position(|earlier| earlier.id == brick.id) {
-            return Err(Error::SameBrick(clients[twin].url.clone(), client.url.clone()));
-        }
-        bricks.push(brick);
+    pub(super) fn replicas_of(&self, page: Page) -> &[Replica] {
+        &self.segments[page.index() / SEGMENT_PAGES]
     }
-    Ok(bricks)
-}
 
-/// Chooses a brick for each of `count` segments: in turn, among those that have room.
-fn spread(count: usize, free: &[usize]) -> Option<Vec<usize>> {
-    let rounds = 0..count.min(*free.iter().max()?);
-    let turns = rounds.flat_map(|round| (0..free.len()).filter(move |brick| free[*brick] > round));
-    Some(turns.take(count).collect::<Vec<_>>()).filter(|choices| choices.len() == count)
-}
+    /// The replicas on `brick`.
+    pub(super) fn held_by(&self, brick: BrickId) -> impl Iterator<Item = &Replica> {
+        self.segments.iter().flatten().filter(move |replica| replica.brick == brick)
+    }
 
-fn full(count: usize, urls: &[Endpoint], free: &[usize]) -> Error {
-    let mib = |segments: usize| segments.saturating_mul(SEGMENT_SIZE >> 20);
-    let each =
-        urls.iter().zip(free).map(|(url, free)| format!("{url} has {} MiB free", mib(*free)));
-    Error::Full { needed_mib: mib(count), free: each.collect::<Vec<_>>().join(", ") }
-}
+    pub(super) fn is_wanted(&self, brick: BrickId) -> bool {
+        self.lender(brick).is_some_and(|lender| self.wanted.contains(&lender.url))
+    }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
+    /// Whether every segment on `brick` has so many whole `copies` on other bricks that `count`.
+    pub(super) fn can_spare(
+        &self,
+        brick: BrickId,
+        copies: usize,
+        counts: impl Fn(BrickId) -> bool,
+    ) -> bool {
+        let elsewhere = |it: &&Replica| it.whole && it.brick != brick && counts(it.brick);
+        self.segments.iter().all(|replicas| {
+            replicas.iter().all(|replica| replica.brick != brick)
+                || replicas.iter().filter(elsewhere).count() >= copies
+        })
+    }
 
-    #[test]
-    fn segments_go_to_the_bricks_in_turn_while_they_have_room() {
-        assert_eq!(spread(6, &[9, 1, 0, 9]), Some(vec![0, 1, 3, 0, 3, 0]));
-        assert_eq!(spread(3, &[1, 2]), Some(vec![0, 1, 1]));
-        assert_eq!(spread(4, &[1, 2]), None);
+    /// Whether `brick` is of no more use: it holds nothing, or all of it has been moved off.
+    pub(super) fn is_drained(&self, brick: BrickId) -> bool {
+        self.held_by(brick).next().is_none()
+            || !self.is_wanted(brick)
+                && self.can_spare(brick, self.replicas, |other| self.is_wanted(other))
+    }
+
+    pub(super) fn drop_brick(&mut self, brick: BrickId) {
+        self.segments
+            .iter_mut()
+            .for_each(|replicas| replicas.retain(|replica| replica.brick != brick));
+        // Last, where it decides nothing.
+        self.bricks.iter_mut().for_each(|lender| lender.dropped |= lender.id == brick);
+        self.bricks.sort_by_key(|lender| lender.dropped);
+    }
+
+    /// For each replica that is missing from the wanted bricks, the index of its segment.
+    pub(super) fn lacking(&self) -> impl Iterator<Item = usize> {
+        self.segments.iter().enumerate().flat_map(|(index, replicas)| {
+            let placed = replicas.iter().filter(|replica| self.is_wanted(replica.brick)).count();
+            let room = (2 * MAX_REPLICAS).saturating_sub(replicas.len());
+            std::iter::repeat_n(index, self.replicas.saturating_sub(placed).min(room))
+        })
+    }
+
+    /// The replicas that are being built, each with the index of its segment.
+    pub(super) fn unfinished(&self) -> impl Iterator<Item = (usize, Replica)> {
+        self.segments.iter().enumerate().flat_map(|(index, replicas)| {
+            replicas.iter().filter(|replica| !replica.whole).map(move |replica| (index, *replica))
+        })
     }
 }

@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use zerocopy::IntoBytes;
 
-use super::{LinkError, Pacer, Shaping, accepted};
+use super::{LinkError, Pacer, RdmaBulk, Shaping, accepted};
 use crate::net::Socket;
 use crate::protocol::{Address, Header, MAX_BATCH, code, send_parts};
 use crate::{Epoch, PAGE_SIZE, PageBuf};
@@ -15,20 +15,26 @@ const PIPELINE: usize = 16;
 pub(crate) struct BulkLink {
     socket: Socket,
     pacer: Pacer,
+    /// What carries the pages, if not the socket.
+    rdma: Option<RdmaBulk>,
 }
 
 impl BulkLink {
     pub(crate) fn new(socket: Socket, shaping: Shaping) -> Self {
-        Self { socket, pacer: Pacer::new(shaping) }
+        Self { socket, pacer: Pacer::new(shaping), rdma: None }
+    }
+
+    pub(crate) fn with_rdma(self, rdma: Option<RdmaBulk>) -> Self {
+        Self { rdma, ..self }
     }
 
     fn reply(&mut self) -> Result<Header, LinkError> {
         accepted(Header::read(&mut self.socket)?)
     }
 
-    /// Bids for the lease, and returns the epoch that holds afterwards.
-    pub(crate) fn claim(&mut self, bid: Epoch) -> Result<Epoch, LinkError> {
-        send_parts(&self.socket, [Header::new(code::CLAIM, 0, 0, bid).as_bytes()])?;
+    /// Bids for the lease with a table of this `version`, and returns the epoch that holds afterwards.
+    pub(crate) fn claim(&mut self, bid: Epoch, version: u64) -> Result<Epoch, LinkError> {
+        send_parts(&self.socket, [Header::new(code::CLAIM, 0, version, bid).as_bytes()])?;
         Ok(self.reply()?.epoch)
     }
 
@@ -40,6 +46,20 @@ impl BulkLink {
         pages: &mut [PageBuf],
     ) -> Result<usize, LinkError> {
         let start = Instant::now();
+        let bytes = match &mut self.rdma {
+            Some(rdma) => rdma.read(addresses, pages).map(|()| size_of_val(pages))?,
+            None => self.ask_for(epoch, addresses, pages)?,
+        };
+        Pacer::wait_until(self.pacer.schedule(start, bytes));
+        Ok(bytes)
+    }
+
+    fn ask_for(
+        &mut self,
+        epoch: Epoch,
+        addresses: &[Address],
+        pages: &mut [PageBuf],
+    ) -> Result<usize, LinkError> {
         let request = Header::new(code::READ, addresses.len(), 0, epoch);
         let mut bytes = send_parts(&self.socket, [request.as_bytes(), addresses.as_bytes()])?;
         let reply = self.reply()?;
@@ -47,7 +67,6 @@ impl BulkLink {
         for (index, page) in pages.iter_mut().enumerate() {
             if reply.is_zero(index) { page.fill(0) } else { bytes += PAGE_SIZE }
         }
-        Pacer::wait_until(self.pacer.schedule(start, bytes));
         Ok(bytes + size_of::<Header>())
     }
 
@@ -58,7 +77,26 @@ impl BulkLink {
         epoch: Epoch,
         writes: &[(Address, Option<&PageBuf>)],
     ) -> Result<usize, LinkError> {
-        let (start, mut bytes) = (Instant::now(), 0);
+        let start = Instant::now();
+        let bytes = if let Some(rdma) = &mut self.rdma {
+            let pages: Vec<_> = writes.iter().filter_map(|&(at, page)| Some((at, page?))).collect();
+            pages.chunks(MAX_BATCH).try_for_each(|batch| rdma.write(batch))?;
+            let discards: Vec<_> =
+                writes.iter().copied().filter(|(_, page)| page.is_none()).collect();
+            pages.len() * PAGE_SIZE + self.send(epoch, &discards)?
+        } else {
+            self.send(epoch, writes)?
+        };
+        Pacer::wait_until(self.pacer.schedule(start, bytes));
+        Ok(bytes)
+    }
+
+    fn send(
+        &mut self,
+        epoch: Epoch,
+        writes: &[(Address, Option<&PageBuf>)],
+    ) -> Result<usize, LinkError> {
+        let mut bytes = 0;
         for window in writes.chunks(PIPELINE * MAX_BATCH) {
             for batch in window.chunks(MAX_BATCH) {
                 let zeros = batch
@@ -75,7 +113,6 @@ impl BulkLink {
                 self.reply()?;
             }
         }
-        Pacer::wait_until(self.pacer.schedule(start, bytes));
         Ok(bytes)
     }
 }

@@ -2,6 +2,7 @@
 
 mod bulk;
 mod port;
+mod rdma;
 mod shaping;
 mod shared;
 mod stream;
@@ -11,14 +12,19 @@ use std::os::fd::BorrowedFd;
 
 pub(crate) use bulk::BulkLink;
 pub(crate) use port::{Demand, Port};
+pub(crate) use rdma::{RdmaBulk, RdmaDemand, RdmaEnd};
 pub(crate) use shaping::Pacer;
 pub use shaping::Shaping;
-pub(crate) use shared::SharedLink;
+pub(crate) use shared::{SharedLink, receive_file};
 pub(crate) use stream::StreamLink;
 
 use crate::net::WireError;
 use crate::protocol::{Address, Header, code};
 use crate::{Epoch, PageBuf};
+
+/// The most pages that a demand link is asked for before any has been taken. It keeps the requests
+/// within any socket's buffer.
+pub(crate) const MAX_IN_FLIGHT: usize = 128;
 
 /// After any of these, the link is not used again.
 #[derive(Debug, thiserror::Error)]
@@ -27,6 +33,8 @@ pub(crate) enum LinkError {
     Stale,
     #[error("it refused a request as invalid")]
     Invalid,
+    #[error("the connection is older than a segment")]
+    Outdated,
     #[error(transparent)]
     Wire(#[from] WireError),
 }
@@ -53,6 +61,6 @@ pub(crate) trait DemandLink: Send {
     /// The oldest page that was asked for, which is at `address`, if it has arrived.
     fn receive(&mut self, epoch: Epoch, address: Address) -> Result<Option<&PageBuf>, LinkError>;
 
-    /// Becomes readable when `receive` may have more. `None` if `receive` always has.
-    fn signal(&self) -> Option<BorrowedFd<'_>>;
+    /// Becomes readable when `receive` may have more. `None` if it has already.
+    fn signal(&mut self) -> Option<BorrowedFd<'_>>;
 }

@@ -38,13 +38,24 @@ struct State {
     failure: Option<String>,
     /// Why new links would not help.
     loss: Option<String>,
+    /// Since when there has been either.
+    unsound_since: Option<Instant>,
     waiting_since: Option<Instant>,
     closed: bool,
 }
 
+impl State {
+    fn note_soundness(&mut self) {
+        let unsound = self.failure.is_some() || self.loss.is_some();
+        self.unsound_since = unsound.then(|| self.unsound_since.unwrap_or_else(Instant::now));
+    }
+}
+
 impl Port {
     pub(crate) fn new(name: String, doorbell: Arc<EventFd>) -> Self {
-        let state = State { failure: Some(format!("{name} is not connected")), ..State::default() };
+        let mut state =
+            State { failure: Some(format!("{name} is not connected")), ..State::default() };
+        state.note_soundness();
         Self { name, bulk: Mutex::new(None), state: state.into(), broken: Condvar::new(), doorbell }
     }
 
@@ -57,6 +68,19 @@ impl Port {
             (None, Some(cause)) => Health::Stalled(cause),
             (None, None) => Health::Healthy,
         }
+    }
+
+    pub(crate) fn is_sound(&self) -> bool {
+        self.state.lock().unsound_since.is_none()
+    }
+
+    pub(crate) fn is_out_of_reach_for(&self, time: Duration) -> bool {
+        self.state.lock().unsound_since.is_some_and(|since| since.elapsed() >= time)
+    }
+
+    /// Says that it is unsound through no fault of its own, if it is. It gets time to be mended.
+    pub(crate) fn excuse(&self) {
+        self.state.lock().unsound_since.iter_mut().for_each(|since| *since = Instant::now() + LATE);
     }
 
     /// Runs `request` on the bulk link. It fails at once while there is none.
@@ -84,15 +108,22 @@ impl Port {
 
     pub(crate) fn fail(&self, error: &LinkError) {
         self.set_failure(format!("{}: {error}", self.name));
+        if matches!(error, LinkError::Outdated) {
+            self.excuse();
+        }
         self.broken.notify_all();
     }
 
     pub(crate) fn set_failure(&self, cause: String) {
-        self.state.lock().failure = Some(cause);
+        let mut state = self.state.lock();
+        state.failure = Some(cause);
+        state.note_soundness();
     }
 
     pub(crate) fn set_loss(&self, cause: Option<String>) {
-        self.state.lock().loss = cause;
+        let mut state = self.state.lock();
+        state.loss = cause;
+        state.note_soundness();
     }
 
     /// Returns whether the links need replacing, and if not, waits up to `timeout` for that.
@@ -118,6 +149,7 @@ impl Port {
         *bulk = Some(attach()?);
         let mut state = self.state.lock();
         (state.new_demand, state.failure) = (Some(demand), None);
+        state.note_soundness();
         let _ = self.doorbell.write(1);
         Ok(())
     }

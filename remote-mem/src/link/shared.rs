@@ -23,12 +23,17 @@ pub(crate) struct SharedLink {
     page: Box<PageBuf>,
 }
 
+/// Takes the descriptor that a brick sends on `socket`.
+pub(crate) fn receive_file(socket: Socket) -> io::Result<File> {
+    let (_, file) = UnixStream::from(OwnedFd::from(socket)).recv_with_fd(&mut [0])?;
+    let can_be_mapped =
+        |file: &File| file.metadata().is_ok_and(|about| about.len() > 0 || !about.is_file());
+    Ok(file.filter(can_be_mapped).ok_or(io::ErrorKind::InvalidData)?)
+}
+
 impl SharedLink {
-    /// Takes the descriptor that the brick sends on `socket`.
     pub(crate) fn new(socket: Socket) -> io::Result<Self> {
-        let (_, file) = UnixStream::from(OwnedFd::from(socket)).recv_with_fd(&mut [0])?;
-        let large_enough = |file: &File| file.metadata().is_ok_and(|about| about.len() > 0);
-        let file = Arc::new(file.filter(large_enough).ok_or(io::ErrorKind::InvalidData)?);
+        let file = Arc::new(receive_file(socket)?);
         let start = Some(FileOffset::from_arc(file.clone(), 0));
         let owner = MmapRegion::build(start, PAGE_SIZE, libc::PROT_READ, libc::MAP_SHARED);
         Ok(Self { file, owner: owner.map_err(io::Error::other)?, page: Box::new([0; PAGE_SIZE]) })
@@ -52,7 +57,7 @@ impl DemandLink for SharedLink {
         Ok(Some(&self.page))
     }
 
-    fn signal(&self) -> Option<BorrowedFd<'_>> {
+    fn signal(&mut self) -> Option<BorrowedFd<'_>> {
         None
     }
 }

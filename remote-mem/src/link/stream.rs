@@ -53,7 +53,7 @@ impl DemandLink for StreamLink {
         Ok(rest.first_chunk().inspect(|_| self.start += REPLY))
     }
 
-    fn signal(&self) -> Option<BorrowedFd<'_>> {
-        Some(self.socket.as_fd())
+    fn signal(&mut self) -> Option<BorrowedFd<'_>> {
+        (self.end - self.start < REPLY).then(|| self.socket.as_fd())
     }
 }

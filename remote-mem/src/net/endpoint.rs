@@ -9,20 +9,22 @@ use std::{fmt, io};
 use serde::{Deserialize, Serialize};
 use socket2::{SockAddr, Socket, TcpKeepalive, Type};
 
-/// `tcp://HOST:PORT` or `unix:PATH`.
+/// `tcp://HOST:PORT`, `rdma://HOST:PORT` or `unix:PATH`.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 #[non_exhaustive]
 pub enum Endpoint {
     /// `HOST:PORT`.
     Tcp(String),
+    /// `HOST:PORT` of the TCP connections over which queue pairs are set up. Only bricks have it.
+    Rdma(String),
     /// An absolute path, so that it means the same to every process on the host.
     Unix(PathBuf),
 }
 
 /// Text that is no [`Endpoint`].
 #[derive(Debug, thiserror::Error)]
-#[error("{text:?} {problem}; write tcp://HOST:PORT or unix:PATH")]
+#[error("{text:?} {problem}; write tcp://HOST:PORT, rdma://HOST:PORT or unix:PATH")]
 pub struct EndpointError {
     text: String,
     problem: &'static str,
@@ -36,16 +38,17 @@ impl FromStr for Endpoint {
         let (scheme, rest) = text.trim().split_once(':').ok_or(error("is not a URL"))?;
         let rest = rest.strip_prefix("//").unwrap_or(rest);
         match scheme.to_ascii_lowercase().as_str() {
-            "tcp" => {
+            scheme @ ("tcp" | "rdma") => {
                 let address = rest.trim_end_matches('/');
                 match address.rsplit_once(':').map(|(host, port)| (host, port.parse::<u16>())) {
                     Some(("", _)) => Err(error("has no host")),
-                    Some((_, Ok(_))) => Ok(Self::Tcp(address.to_owned())),
+                    Some((_, Ok(_))) if scheme == "tcp" => Ok(Self::Tcp(address.to_owned())),
+                    Some((_, Ok(_))) => Ok(Self::Rdma(address.to_owned())),
                     _ => Err(error("has no valid port")),
                 }
             }
             "unix" => path::absolute(rest).map(Self::Unix).map_err(|_| error("has no path")),
-            "rdma" => Err(error("asks for RDMA, which this version lacks")),
+
             _ => Err(error("has an unknown scheme")),
         }
     }
@@ -69,6 +72,7 @@ impl fmt::Display for Endpoint {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         match self {
             Self::Tcp(address) => write!(formatter, "tcp://{address}"),
+            Self::Rdma(address) => write!(formatter, "rdma://{address}"),
             Self::Unix(path) => write!(formatter, "unix:{}", path.display()),
         }
     }
@@ -81,7 +85,9 @@ impl Endpoint {
         attempt: impl Fn(Socket, &SockAddr) -> io::Result<T>,
     ) -> io::Result<T> {
         let addresses = match self {
-            Self::Tcp(address) => address.to_socket_addrs()?.map(SockAddr::from).collect(),
+            Self::Tcp(address) | Self::Rdma(address) => {
+                address.to_socket_addrs()?.map(SockAddr::from).collect()
+            }
             Self::Unix(path) => vec![SockAddr::unix(path)?],
         };
         let mut result = Err(io::ErrorKind::AddrNotAvailable.into());
@@ -127,6 +133,7 @@ mod tests {
         let clean = |text: &str| text.parse::<Endpoint>().unwrap().to_string();
         assert_eq!(clean(" TCP://host:7/ "), "tcp://host:7");
         assert_eq!(clean("tcp:[::1]:7"), "tcp://[::1]:7");
+        assert_eq!(clean("RDMA://host:7"), "rdma://host:7");
         assert_eq!(clean("unix:///run/b"), "unix:/run/b");
         assert!(clean("unix:b").starts_with("unix:/"));
     }

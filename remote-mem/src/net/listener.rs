@@ -51,8 +51,11 @@ impl Listener {
                 fs::set_permissions(path, Permissions::from_mode(0o600))?;
             }
             socket.listen(1024)?;
-            let tcp = socket.local_addr()?.as_socket();
-            let endpoint = tcp.map_or_else(|| url.clone(), |tcp| Endpoint::Tcp(tcp.to_string()));
+            let endpoint = match (url, socket.local_addr()?.as_socket()) {
+                (Endpoint::Tcp(_), Some(bound)) => Endpoint::Tcp(bound.to_string()),
+                (Endpoint::Rdma(_), Some(bound)) => Endpoint::Rdma(bound.to_string()),
+                _ => url.clone(),
+            };
             Ok(Self { socket: Arc::new(socket), endpoint })
         };
         url.try_each(listen).map_err(|cause| ListenError { url: url.clone(), cause })

@@ -33,7 +33,7 @@ impl Pager {
     }
 
     fn has_bricks(&self) -> bool {
-        !self.cache.lease.ports.is_empty()
+        self.cache.lease.segments() > 0
     }
 
     /// Takes the set that [`Self::depart`] returned, before any page is used.
@@ -51,7 +51,7 @@ impl Pager {
 
     fn redirect(&self, pages: &Runs, origin: Origin) -> Result<()> {
         let mut state = self.cache.state.lock();
-        if !pages.fits(self.cache.region.pages()) || state.evicting {
+        if !pages.fits(self.cache.region.private_pages()) || state.evicting {
             return Err(Error::Invalid("a change to pages that cannot change"));
         }
         pages.ranges().for_each(|run| self.cache.redirect(&mut state, run, origin));
@@ -63,6 +63,7 @@ impl Pager {
         if !self.has_bricks() {
             return Err(Error::Invalid("changes to bricks that there are not"));
         }
+        changes.table.iter().try_for_each(|table| self.cache.lease.follow(table.clone()))?;
         self.redirect(&changes.stored, Origin::Brick)?;
         self.redirect(&changes.zeroed, Origin::Zeros)
     }
@@ -75,7 +76,12 @@ impl Pager {
             pages.ranges().for_each(|run| dirty.set_range(run, true));
         } else {
             // In this order, or the kernel could fill the holes to make a huge page.
+            let no_let_go_meanwhile = self.cache.state.lock();
+            if self.cache.is_stopping() {
+                return Err(Error::Unavailable("the hand-over has been given up".into()));
+            }
             self.cache.region.watch()?;
+            drop(no_let_go_meanwhile);
             pages.ranges().for_each(|run| self.cache.region.drop_pages(run));
         }
         Ok(())
@@ -86,8 +92,7 @@ impl Pager {
     pub fn connect_source(&self, demand: Socket, bulk: Socket) -> Result<()> {
         let link = Box::new(StreamLink::new(demand).map_err(Error::system("use a socket"))?);
         let demand = Demand { link, pacer: Pacer::new(Shaping::default()) };
-        let source = self.cache.port(self.cache.source_index());
-        source.connect(demand, || {
+        self.cache.source.connect(demand, || {
             (&bulk).write_all(&[0]).map_err(Error::system("answer the source"))?;
             Ok(BulkLink::new(bulk, Shaping::default()))
         })
@@ -95,7 +100,7 @@ impl Pager {
 
     /// Takes note that the source will never deliver what it owes.
     pub fn lose_source(&self, cause: String) {
-        self.cache.port(self.cache.source_index()).set_loss(Some(cause));
+        self.cache.source.set_loss(Some(cause));
     }
 
     /// Fetches `pages` ahead of need, as far as they fit in half of the cache. Returns the bytes
@@ -134,8 +139,8 @@ impl Pager {
                 self.cache
                     .relief
                     .wait_for(&mut self.cache.state.lock(), Duration::from_micros(200));
-                if let Health::Stalled(cause) | Health::Lost(cause) = self.source_health() {
-                    return Err(Error::Unavailable(cause));
+                if let Some(cause) = self.source_health().cause() {
+                    return Err(Error::Unavailable(cause.to_owned()));
                 }
             }
             while owed.peek().is_some() {
@@ -158,7 +163,7 @@ impl Pager {
     }
 
     pub(super) fn source_health(&self) -> Health {
-        let health = self.cache.port(self.cache.source_index()).health();
+        let health = self.cache.source.health();
         let owed = || self.cache.state.lock().table.owed().iter().next().is_some();
         if health != Health::Healthy && owed() { health } else { Health::Healthy }
     }

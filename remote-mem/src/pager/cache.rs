@@ -1,7 +1,7 @@
 //! The region and its table, kept in step, and what the pager's threads share besides.
 //!
-//! Locks are taken in the order writer, a port's bulk link, table. The fault thread takes only the
-//! table's, and nobody touches the region's pages or waits for a peer while holding that.
+//! Locks are taken in the order writer, a port's bulk link, table, the lease's view. The fault thread
+//! takes only the last two, and nobody touches the region's pages or waits for a peer under those.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -22,7 +22,7 @@ pub(super) struct Cache {
     pub(super) region: Arc<Region>,
     pub(super) lease: Lease,
     /// The source of a migration, while it owes pages.
-    source: Port,
+    pub(super) source: Arc<Port>,
     pub(super) state: Mutex<State>,
     /// Signalled when slots run short, or the evictor's orders change.
     pub(super) pressure: Condvar,
@@ -68,7 +68,8 @@ impl Cache {
             State { table, settings, evicting: false, departing: false, fault_waits: false };
         state.apply(settings);
         Self {
-            source: Port::new("the source of the migration".into(), lease.doorbell.clone()),
+            source: Port::new("the source of the migration".into(), lease.doorbell().clone())
+                .into(),
             region,
             lease,
             state: state.into(),
@@ -89,22 +90,32 @@ impl Cache {
         (!page::is_zero(contents)).then(|| HighwayHasher::new(self.digest_key).hash128(contents))
     }
 
-    /// The ports are the lease's bricks, and then the source.
-    pub(super) fn port(&self, index: usize) -> &Port {
-        self.lease.ports.get(index).map_or(&self.source, |port| port)
-    }
-
-    pub(super) fn source_index(&self) -> usize {
-        self.lease.ports.len()
-    }
-
-    /// The port and address of a page, unless it is zeros or resident.
-    pub(super) fn locate(&self, table: &Table, page: Page) -> Option<(usize, Address)> {
+    /// The port and address of an absent page, unless it is zeros.
+    pub(super) fn locate(&self, table: &Table, page: Page) -> Option<(Arc<Port>, Address)> {
         match table.origin(page) {
-            _ if table.phase(page) == Some(Phase::Resident) => None,
             Origin::Zeros => None,
             Origin::Brick => Some(self.lease.locate(page)),
-            Origin::Source => Some((self.source_index(), Address(page.index()))),
+            Origin::Source => Some((self.source.clone(), Address(page.index()))),
+        }
+    }
+
+    /// Reads up to [`MAX_BATCH`] pages from their `origin`. Returns the bytes that crossed the links.
+    pub(super) fn read(
+        &self,
+        origin: Origin,
+        pages: &[Page],
+        buffer: &mut [PageBuf],
+    ) -> Result<usize> {
+        match origin {
+            Origin::Zeros => {
+                buffer.fill(page::ZEROS);
+                Ok(0)
+            }
+            Origin::Brick => self.lease.read(pages, buffer),
+            Origin::Source => {
+                let addresses: Vec<_> = pages.iter().map(|page| Address(page.index())).collect();
+                self.source.request(|link| link.read(self.lease.epoch(), &addresses, buffer))
+            }
         }
     }
 
@@ -139,7 +150,7 @@ impl Cache {
     pub(super) fn announce(&self, state: &mut State) {
         self.relief.notify_all();
         if std::mem::take(&mut state.fault_waits) {
-            let _ = self.lease.doorbell.write(1);
+            let _ = self.lease.doorbell().write(1);
         }
     }
 
@@ -159,23 +170,18 @@ impl Cache {
         let mut wanted = Vec::with_capacity(MAX_BATCH);
         let mut state = self.state.lock();
         for &page in pages {
-            let place = self.locate(&state.table, page);
-            wanted
-                .extend(place.filter(|_| state.table.begin_fill(page)).map(|place| (page, place)));
+            let origin = state.table.origin(page);
+            if origin != Origin::Zeros && state.table.begin_fill(page) {
+                wanted.push((page, origin));
+            }
         }
         drop(state);
 
         let mut outcome = Ok(0);
-        for group in wanted.chunk_by(|(_, (a, _)), (_, (b, _))| a == b) {
-            let (pages, addresses): (Vec<_>, Vec<_>) =
-                group.iter().map(|(page, (_, at))| (*page, *at)).unzip();
-            let port = self.port(group[0].1.0);
-            outcome = outcome.and_then(|bytes| {
-                let buffer = &mut buffer[..pages.len()];
-                let read =
-                    port.request(|link| link.read(self.lease.epoch(), &addresses, buffer))?;
-                Ok(bytes + read)
-            });
+        for group in wanted.chunk_by(|(_, a), (_, b)| a == b) {
+            let pages: Vec<_> = group.iter().map(|(page, _)| *page).collect();
+            let buffer = &mut buffer[..pages.len()];
+            outcome = outcome.and_then(|bytes| Ok(bytes + self.read(group[0].1, &pages, buffer)?));
             let mut contents = &*buffer;
             for run in page::runs(&pages) {
                 let mut state = self.state.lock();

@@ -1,15 +1,18 @@
 //! The source's half of handing memory to another process.
 
+use std::cell::Cell;
 use std::io::BufReader;
+use std::sync::Arc;
 
 use parking_lot::MutexGuard;
 use serde::{Deserialize, Serialize};
 
 use super::Pager;
 use super::writer::{BATCH, Survey};
+use crate::lease::Charge;
 use crate::net::{Socket, WireError};
 use crate::protocol::{Address, Header, MAX_BATCH, code, send_pages};
-use crate::{PAGE_SIZE, Page, PageSet, Region, Result, Runs};
+use crate::{PAGE_SIZE, Page, PageSet, Region, Result, Runs, Ticket};
 
 /// Pages that are no longer what the destination was last told. It drops its copies of them all.
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -18,6 +21,8 @@ pub struct Changes {
     pub(super) stored: Runs,
     /// These are zeros.
     pub(super) zeroed: Runs,
+    /// The segment table, if that has changed too.
+    pub(super) table: Option<Ticket>,
 }
 
 impl Changes {
@@ -40,17 +45,20 @@ pub struct HotPages {
 /// A hand-over in progress. When it is dropped, the pager goes on as before.
 pub struct Departure<'a> {
     pager: &'a Pager,
+    /// The segment table that the destination was last told.
+    told: Cell<Option<Arc<Ticket>>>,
 }
 
 impl Pager {
     /// Starts a hand-over. Returns it, and the pages that the bricks hold; all others are zeros,
     /// but for what [`Departure::changes`] and [`Departure::dirty`] tell.
     pub fn depart(&self) -> (Departure<'_>, PageSet) {
+        self.lease().set_charge(Charge::Shedding);
         let _no_write_in_flight = self.writer.lock();
         let mut state = self.cache.state.lock();
         state.departing = true;
         state.table.swap_changes(Some(PageSet::new(self.cache.region.pages())));
-        (Departure { pager: self }, state.table.stored().clone())
+        (Departure { pager: self, told: None.into() }, state.table.stored().clone())
     }
 }
 
@@ -86,7 +94,18 @@ impl Departure<'_> {
         let changed = table.swap_changes(Some(next)).expect("a departure notes changes");
         let (stored, zeroed): (Vec<_>, Vec<_>) =
             changed.iter().partition(|page| table.stored().contains(*page));
-        Changes { stored: stored.into_iter().collect(), zeroed: zeroed.into_iter().collect() }
+        let [stored, zeroed] = [stored, zeroed].map(|pages| pages.into_iter().collect());
+        // Taken under the lock, so that it lists no replica that has missed one of these changes.
+        let now = self.pager.lease().table();
+        let is_known =
+            self.told.replace(Some(now.clone())).is_some_and(|told| Arc::ptr_eq(&told, &now));
+        Changes { stored, zeroed, table: (!is_known).then(|| (*now).clone()) }
+    }
+
+    /// The same, for the last time: from now on the segment table stays as it is.
+    pub fn last_changes(&self) -> Changes {
+        self.pager.lease().seal();
+        self.changes()
     }
 
     /// The pages that have proved to be in use. If they are fewer than `at_least`, the most
@@ -99,7 +118,7 @@ impl Departure<'_> {
             if is_rewritten { &mut rewritten } else { &mut steady }.set(page, true);
             count += 1;
         }
-        let recent = table.recent().take(at_least.saturating_sub(count));
+        let recent = table.recent(at_least.saturating_sub(count));
         recent.filter(|page| !rewritten.contains(*page)).for_each(|page| steady.set(page, true));
         HotPages { steady: steady.iter().collect(), rewritten: rewritten.iter().collect() }
     }

@@ -1,7 +1,8 @@
-//! The fault thread. It never evicts, never allocates, and never waits for one fault while it could
-//! serve another. A fault that cannot be served simply stays on its list.
+//! The fault thread. It never evicts, allocates only for a new brick, and never waits for one fault
+//! while it could serve another. A fault that cannot be served simply stays on its list.
 
 use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
 use std::time::Instant;
 
 use nix::poll::{PollFd, PollFlags, ppoll};
@@ -32,7 +33,7 @@ impl<'a> FaultHandler<'a> {
         Self {
             cache,
             waiting: Vec::with_capacity(MAX_WAITING + FAULTS_PER_READ),
-            lanes: (0..=cache.source_index()).map(Lane::new).collect(),
+            lanes: vec![Lane::new(cache.source.clone())],
             prefetcher: Prefetcher::default(),
         }
     }
@@ -65,7 +66,7 @@ impl<'a> FaultHandler<'a> {
         waiting.retain(|&(page, since)| {
             let served = self.serve(page);
             if served {
-                self.cache.counters.fault_served(since.elapsed());
+                self.cache.counters.fault_served(page, since);
                 worked = true;
             }
             !served
@@ -78,7 +79,7 @@ impl<'a> FaultHandler<'a> {
     fn serve(&mut self, page: Page) -> bool {
         let cache = self.cache;
         let mut state = cache.state.lock();
-        if state.table.phase(page).is_none() && self.start(&mut state, page, true) {
+        if self.start(&mut state, page, true) {
             if state.settings.prefetch {
                 self.guess(&mut state, page);
             }
@@ -96,8 +97,13 @@ impl<'a> FaultHandler<'a> {
     }
 
     fn start(&mut self, state: &mut State, page: Page, wanted: bool) -> bool {
+        if state.table.phase(page).is_some() {
+            return false;
+        }
         if let Some((port, address)) = self.cache.locate(&state.table, page) {
-            return self.lanes[port].enqueue(state, (page, address), wanted, Instant::now());
+            let lane = self.lanes.iter_mut().find(|lane| Arc::ptr_eq(&lane.port, &port));
+            return lane
+                .is_some_and(|lane| lane.enqueue(state, (page, address), wanted, Instant::now()));
         }
         let started = state.table.begin_fill(page);
         if started {
@@ -116,18 +122,23 @@ impl<'a> FaultHandler<'a> {
     }
 
     fn refresh_links(&mut self) {
-        self.lanes.iter_mut().for_each(|lane| lane.refresh(self.cache));
+        self.cache.lease.each_port(|port| {
+            if !port.is_closed() && !self.lanes.iter().any(|lane| Arc::ptr_eq(&lane.port, port)) {
+                self.lanes.push(Lane::new(port.clone()));
+            }
+        });
+        self.lanes.retain_mut(|lane| lane.refresh(self.cache));
     }
 
     /// Sleeps until there is a fault, a page, a free slot or a new link, or a deadline passes.
     fn block(&mut self) {
         let readable = |signal: BorrowedFd<'a>| PollFd::new(signal, PollFlags::POLLIN);
-        let doorbell = &self.cache.lease.doorbell;
+        let doorbell = self.cache.lease.doorbell();
         let mut signals: [_; MAX_BRICKS + 3] = std::array::from_fn(|_| readable(doorbell.as_fd()));
         let mut count = 1;
         let (now, mut deadline) = (Instant::now(), None::<Instant>);
         let faults = (self.waiting.len() < MAX_WAITING).then(|| self.cache.region.fault_signal());
-        let lanes = self.lanes.iter().filter_map(|lane| lane.awaited(self.cache, now));
+        let lanes = self.lanes.iter_mut().filter_map(|lane| lane.awaited(self.cache, now));
         let lanes = lanes.filter_map(|(latest, signal)| {
             deadline = Some(deadline.map_or(latest, |earlier| earlier.min(latest)));
             signal

@@ -2,16 +2,14 @@
 
 use std::collections::VecDeque;
 use std::os::fd::BorrowedFd;
+use std::sync::Arc;
 use std::time::Instant;
 
 use super::cache::{Cache, State};
-use crate::link::{Demand, LinkError};
+use crate::link::{Demand, LinkError, MAX_IN_FLIGHT, Port};
 use crate::net::WireError;
 use crate::protocol::{Address, MAX_BATCH};
 use crate::{PAGE_SIZE, Page};
-
-/// Keeps the requests within any socket's buffer.
-const MAX_IN_FLIGHT: usize = 128;
 
 struct Fetch {
     page: Page,
@@ -23,7 +21,7 @@ struct Fetch {
 }
 
 pub(super) struct Lane {
-    port: usize,
+    pub(super) port: Arc<Port>,
     demand: Option<Demand>,
     in_flight: VecDeque<Fetch>,
     /// The addresses of the last of `in_flight`, until they are sent.
@@ -31,18 +29,20 @@ pub(super) struct Lane {
 }
 
 impl Lane {
-    pub(super) fn new(port: usize) -> Self {
+    pub(super) fn new(port: Arc<Port>) -> Self {
         let (in_flight, unsent) =
             (VecDeque::with_capacity(MAX_IN_FLIGHT), Vec::with_capacity(MAX_BATCH));
         Self { port, demand: None, in_flight, unsent }
     }
 
-    /// Changes to the port's new link, if it has one.
-    pub(super) fn refresh(&mut self, cache: &Cache) {
-        if let Some(demand) = cache.port(self.port).take_demand() {
+    /// Changes to the port's new link, if it has one. Returns whether the port is still in use.
+    pub(super) fn refresh(&mut self, cache: &Cache) -> bool {
+        let (new, open) = (self.port.take_demand(), !self.port.is_closed());
+        if new.is_some() || !open {
             self.abandon(cache);
-            self.demand = Some(demand);
+            self.demand = new;
         }
+        open
     }
 
     /// Starts to fill `page`, if the link and the cache have room. [`Self::send`] must follow.
@@ -85,7 +85,7 @@ impl Lane {
                 cache.counters.fetched.add(1);
                 self.in_flight.pop_front();
             }
-            Ok(None) if waited < cache.lease.settings.timeout => return false,
+            Ok(None) if waited < cache.lease.patience() => return false,
             Ok(None) => self.fail(cache, &WireError::Silent.into()),
             Err(error) => self.fail(cache, &error),
         }
@@ -93,8 +93,12 @@ impl Lane {
     }
 
     fn fail(&mut self, cache: &Cache, error: &LinkError) {
-        cache.port(self.port).fail(error);
         self.abandon(cache);
+        // A link ends when it has been replaced, which is no fault of the new one.
+        self.demand = self.port.take_demand();
+        if self.demand.is_none() {
+            self.port.fail(error);
+        }
     }
 
     /// Drops the link. Its pages are absent again, and their faults go on waiting.
@@ -106,13 +110,13 @@ impl Lane {
 
     /// When [`Self::collect`] has work at the latest, and what signals that it has some earlier.
     pub(super) fn awaited(
-        &self,
+        &mut self,
         cache: &Cache,
         now: Instant,
     ) -> Option<(Instant, Option<BorrowedFd<'_>>)> {
         let due = self.in_flight.front()?.due;
-        Some(match self.demand.as_ref()?.link.signal().filter(|_| due <= now) {
-            Some(signal) => (due + cache.lease.settings.timeout, Some(signal)),
+        Some(match self.demand.as_mut()?.link.signal().filter(|_| due <= now) {
+            Some(signal) => (due + cache.lease.patience(), Some(signal)),
             None => (due, None),
         })
     }

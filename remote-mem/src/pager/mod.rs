@@ -7,6 +7,7 @@
 //! | `cache` | The region and the table, kept in step |
 //! | `faults`, `lane` | The fault thread |
 //! | `writer`, `evictor` | All writes to bricks, and the thread that makes most of them |
+//! | `mender` | The thread that sheds bricks and builds replicas |
 //! | `departure`, `arrival` | Handing the memory to another process |
 
 mod arrival;
@@ -15,12 +16,13 @@ mod departure;
 mod evictor;
 mod faults;
 mod lane;
+mod mender;
 mod policy;
 mod prefetch;
 mod statistics;
 mod table;
 #[cfg(test)]
-mod tests;
+pub(crate) mod tests;
 mod wear;
 mod writer;
 
@@ -28,6 +30,7 @@ use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::sync::mpsc::SyncSender;
 use std::thread::JoinHandle;
 
 use parking_lot::Mutex;
@@ -36,10 +39,12 @@ use cache::Cache;
 pub use departure::{Changes, Departure, HotPages, serve_pages};
 use evictor::Evictor;
 use faults::FaultHandler;
-pub use policy::Policy;
-pub use statistics::Statistics;
+use mender::Mender;
+pub use policy::{Admission, Policy, Replacement};
+pub use statistics::{Fault, Statistics};
 use writer::Writer;
 
+use crate::lease::Charge;
 use crate::page::SEGMENT_PAGES;
 use crate::sys::Uffd;
 use crate::{Error, Health, Lease, Page, PageBuf, PageSet, Region, Result};
@@ -95,7 +100,7 @@ impl Pager {
     /// Backs `region`, which must be unused, with a new `lease`. If that fails, it is released.
     pub fn start(region: Arc<Region>, lease: Lease, settings: PagerSettings) -> Result<Self> {
         let ticket = lease.ticket();
-        let lease_settings = lease.settings.clone();
+        let lease_settings = lease.settings().clone();
         let pager = Self::join(region, lease, settings);
         pager.inspect(Self::start_evicting).inspect_err(|_| ticket.abandon(&lease_settings))
     }
@@ -106,7 +111,9 @@ impl Pager {
         settings: PagerSettings,
         uffd: Uffd,
     ) -> Result<Self> {
-        if lease.segments().len() != region.pages().div_ceil(SEGMENT_PAGES) {
+        if lease.segments() != region.pages().div_ceil(SEGMENT_PAGES)
+            || region.private_pages() < region.pages()
+        {
             return Err(Error::Invalid("the lease is not the size of the region"));
         }
         region.keep_pages_apart();
@@ -119,9 +126,11 @@ impl Pager {
         let mut pager = Self::without_threads(region, lease, settings)?;
         let cache = pager.cache.clone();
         pager.fault_thread = Some(crate::spawn("faults", move || FaultHandler::new(&cache).run())?);
-        // Not joined: it may be waiting for a silent brick, and touches nothing that it does not own.
+        // Not joined: they may be waiting for a silent brick, and touch nothing that they do not own.
         let (cache, writer) = (pager.cache.clone(), pager.writer.clone());
         crate::spawn("evictor", move || Evictor::new(&cache, &writer).run())?;
+        let (cache, writer) = (pager.cache.clone(), pager.writer.clone());
+        crate::spawn("mender", move || Mender::new(&cache, &writer).run())?;
         Ok(pager)
     }
 
@@ -131,8 +140,9 @@ impl Pager {
         Ok(Self { writer: Arc::new(Writer::new(cache.clone())?.into()), cache, fault_thread: None })
     }
 
-    /// Lets a pager that has joined a lease evict, now that it owns it.
+    /// Lets a pager that has joined a lease evict and mend, now that it owns it.
     pub fn start_evicting(&self) {
+        self.cache.lease.set_charge(Charge::Everything);
         self.cache.state.lock().evicting = true;
         self.cache.pressure.notify_one();
     }
@@ -161,6 +171,17 @@ impl Pager {
         self.cache.announce(&mut state);
         self.cache.pressure.notify_one();
         Ok(())
+    }
+
+    /// Evicts by `replacement` from now on, until [`PagerSettings::policy`] changes.
+    pub fn set_replacement(&self, replacement: Box<dyn Replacement>) {
+        self.cache.state.lock().table.set_replacement(replacement);
+    }
+
+    /// Tells `trace` of every fault from now on, in place of any earlier one. A fault never waits
+    /// for it: if the channel is full, the record is left out.
+    pub fn set_trace(&self, trace: Option<SyncSender<Fault>>) {
+        self.cache.counters.set_trace(trace);
     }
 
     /// Whether every page can be had.
@@ -218,7 +239,8 @@ impl Pager {
         self.cache.stopping.store(true, Ordering::Relaxed);
         self.cache.state.lock().evicting = false;
         self.cache.pressure.notify_one();
-        let _ = self.cache.lease.doorbell.write(1);
+        let _ = self.cache.lease.doorbell().write(1);
+        self.cache.lease.raise_alarm();
     }
 }
 

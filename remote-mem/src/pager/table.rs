@@ -13,7 +13,7 @@
 
 use std::ops::Range;
 
-use super::policy::Replacement;
+use super::policy::{Admission, Replacement};
 use super::wear::{Tick, Wear};
 use super::writer::BATCH;
 use crate::{Page, PageSet, Policy};
@@ -47,8 +47,10 @@ pub(super) enum Origin {
 struct Slot {
     page: Page,
     phase: Phase,
-    /// The page's word before it got the slot.
-    evicted: u32,
+    /// While it fills, the page's word before it got the slot. Then, the count of admissions.
+    time: u32,
+    /// Whether it was wanted back almost as soon as it was evicted.
+    hot: bool,
     /// Of the very bytes that the brick holds, if that is known.
     stored_digest: Option<Digest>,
     wear: Wear,
@@ -62,7 +64,9 @@ pub(super) struct Table {
     /// The slots that may be in use. After the capacity has been cut, it follows that down at half
     /// the pace of eviction, so that faults are served meanwhile.
     ceiling: usize,
-    replacement: Replacement,
+    policy: Policy,
+    replacement: Box<dyn Replacement>,
+    admissions: u32,
     evictions: u32,
     /// Pages for which the brick may hold anything but zeros.
     stored: PageSet,
@@ -79,7 +83,9 @@ impl Table {
             free: Vec::new(),
             capacity: 0,
             ceiling: 0,
-            replacement: Replacement::new(),
+            policy: Policy::default(),
+            replacement: Policy::default().replacement(),
+            admissions: 0,
             evictions: 0,
             stored: PageSet::new(pages),
             owed: PageSet::new(pages),
@@ -93,7 +99,27 @@ impl Table {
         self.ceiling = self.capacity.max(self.used());
         self.slots.reserve_exact(self.capacity.saturating_sub(self.slots.len()));
         self.free.reserve_exact(self.capacity.saturating_sub(self.free.len()));
-        self.replacement.configure(policy, self.capacity);
+        self.replacement.resize(self.capacity);
+        if std::mem::replace(&mut self.policy, policy) != policy {
+            self.set_replacement(policy.replacement());
+        }
+    }
+
+    /// Hands the resident pages to `replacement`, in the order in which they came.
+    pub(super) fn set_replacement(&mut self, mut replacement: Box<dyn Replacement>) {
+        replacement.resize(self.capacity.max(self.slots.len()));
+        replacement.resize(self.capacity);
+        let mut resident: Vec<_> = self.resident_slots().collect();
+        resident.sort_unstable_by_key(|(_, slot)| std::cmp::Reverse(self.age(slot)));
+        resident
+            .into_iter()
+            .for_each(|(index, slot)| replacement.admit(index, Admission::unasked(slot.page)));
+        self.replacement = replacement;
+    }
+
+    /// How many pages have come in since a resident one.
+    fn age(&self, slot: &Slot) -> usize {
+        self.admissions.wrapping_sub(slot.time) as usize
     }
 
     pub(super) fn capacity(&self) -> usize {
@@ -137,8 +163,9 @@ impl Table {
         if self.index(page).is_some() || self.used() >= self.ceiling {
             return false;
         }
-        let (phase, evicted) = (Phase::Filling, self.words[page.index()]);
-        let slot = Slot { page, phase, evicted, stored_digest: None, wear: Wear::default() };
+        let (phase, time) = (Phase::Filling, self.words[page.index()]);
+        let slot =
+            Slot { page, phase, time, hot: false, stored_digest: None, wear: Wear::default() };
         let index = self.free.pop().unwrap_or(Page::new(self.slots.len()).0);
         match self.slots.get_mut(index as usize) {
             Some(reused) => *reused = slot,
@@ -153,8 +180,12 @@ impl Table {
         let index = self.index(page).expect("a filling page has a slot");
         let slot = &mut self.slots[index as usize];
         (slot.phase, slot.stored_digest) = (Phase::Resident, stored_digest);
-        let distance = (self.evictions.wrapping_sub(slot.evicted) % IN_SLOT) as usize;
-        self.replacement.admit(index, (wanted && slot.evicted != 0).then_some(distance));
+        let distance = (self.evictions.wrapping_sub(slot.time) % IN_SLOT) as usize;
+        let distance = (slot.time != 0).then_some(distance);
+        self.admissions = self.admissions.wrapping_add(1);
+        slot.time = self.admissions;
+        slot.hot = wanted && distance.is_some_and(|distance| distance <= self.capacity / 32);
+        self.replacement.admit(index, Admission { page, wanted, distance });
         self.owed.set(page, false);
     }
 
@@ -171,6 +202,7 @@ impl Table {
 
     pub(super) fn next_victim(&mut self) -> Option<Page> {
         let slot = &mut self.slots[self.replacement.victim()? as usize];
+        assert_eq!(slot.phase, Phase::Resident, "the policy chose a slot that it does not have");
         slot.phase = Phase::Evicting;
         Some(slot.page)
     }
@@ -178,7 +210,7 @@ impl Table {
     pub(super) fn abort_eviction(&mut self, page: Page) {
         let index = self.index(page).expect("an evicting page has a slot");
         self.slots[index as usize].phase = Phase::Resident;
-        self.replacement.admit(index, None);
+        self.replacement.admit(index, Admission::unasked(page));
     }
 
     pub(super) fn finish_eviction(&mut self, page: Page) {
@@ -281,13 +313,15 @@ impl Table {
     /// Resident pages that have proved to be in use, and whether each is written again and again.
     pub(super) fn hot(&self) -> impl Iterator<Item = (Page, bool)> {
         self.resident_slots()
-            .filter(|(index, slot)| slot.wear.is_rewritten() || self.replacement.is_hot(*index))
+            .filter(|(_, slot)| slot.wear.is_rewritten() || slot.hot)
             .map(|(_, slot)| (slot.page, slot.wear.is_rewritten()))
     }
 
-    /// Resident pages, those that came in last first.
-    pub(super) fn recent(&self) -> impl Iterator<Item = Page> {
-        self.replacement.recent().map(|index| self.slots[index as usize].page)
+    /// The resident ones among the last `count` pages that came in.
+    pub(super) fn recent(&self, count: usize) -> impl Iterator<Item = Page> {
+        self.resident_slots()
+            .filter(move |(_, slot)| self.age(slot) < count)
+            .map(|(_, slot)| slot.page)
     }
 }
 

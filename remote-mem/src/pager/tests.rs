@@ -9,17 +9,17 @@ use crate::{Brick, LeaseSettings, PAGE_SIZE, SEGMENT_SIZE};
 
 const CACHE: usize = 1 << 20;
 /// More than the cache holds.
-const FLOOD: usize = 600;
+pub(crate) const FLOOD: usize = 600;
 
-fn contents(value: u32) -> PageBuf {
+pub(crate) fn contents(value: u32) -> PageBuf {
     std::array::from_fn(|index| value.to_le_bytes()[index % 4])
 }
 
-fn write(region: &Region, page: usize, value: u32) {
+pub(crate) fn write(region: &Region, page: usize, value: u32) {
     region.write(Page::new(page), &contents(value));
 }
 
-fn read(region: &Region, page: usize) -> u32 {
+pub(crate) fn read(region: &Region, page: usize) -> u32 {
     let mut buffer = [0; PAGE_SIZE];
     region.read(Page::new(page), &mut buffer);
     let value = u32::from_le_bytes(*buffer.first_chunk().unwrap());
@@ -32,7 +32,7 @@ fn lease(bricks: &[Brick], size: usize) -> Lease {
     Lease::reserve(&urls, size, LeaseSettings::default()).unwrap()
 }
 
-fn running(bricks: &[Brick], size: usize, uffd: Uffd) -> (Arc<Region>, Pager) {
+pub(crate) fn running(bricks: &[Brick], size: usize, uffd: Uffd) -> (Arc<Region>, Pager) {
     let region = Arc::new(Region::new(size).unwrap());
     let settings = PagerSettings::new(CACHE);
     let pager = Pager::over_bricks(region.clone(), lease(bricks, size), settings, uffd).unwrap();
@@ -91,7 +91,7 @@ impl Stepped {
 }
 
 /// Random accesses, discards and broken links, checked against what was last written.
-fn follows_the_model(seed: u64, bricks: &[Brick], uffd: Uffd) {
+pub(crate) fn follows_the_model(seed: u64, bricks: &[Brick], uffd: Uffd) {
     let (region, pager) = running(bricks, 2 * SEGMENT_SIZE, uffd);
     // Each thread has pages of its own: at the start, across the two segments, and at the end.
     let starts = [0, SEGMENT_PAGES - FLOOD / 2, 2 * SEGMENT_PAGES - FLOOD];

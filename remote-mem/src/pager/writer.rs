@@ -204,28 +204,21 @@ impl Writer {
         self.settle()?;
         let (cache, end) = (&self.cache, first.index() + contents.len());
         let state = cache.state.lock();
-        let resident = |page| state.table.phase(page) == Some(Phase::Resident);
-        let places = (first.index()..end)
-            .map(Page::new)
-            .map(|page| (page, resident(page), cache.locate(&state.table, page)));
-        let places: Vec<_> = places.collect();
+        let absent = |page| state.table.phase(page) != Some(Phase::Resident);
+        let places = (first.index()..end).map(Page::new);
+        let places: Vec<_> =
+            places.map(|page| (page, absent(page).then(|| state.table.origin(page)))).collect();
         drop(state);
 
-        let port = |place: Option<(usize, _)>| place.map(|(port, _)| port);
-        for group in
-            places.chunk_by(|a, b| port(a.2) == port(b.2)).flat_map(|run| run.chunks(MAX_BATCH))
-        {
-            let buffers = &mut contents[group[0].0.index() - first.index()..][..group.len()];
-            if let Some(port) = port(group[0].2) {
-                let addresses: Vec<_> =
-                    group.iter().filter_map(|(.., place)| Some(place.as_ref()?.1)).collect();
-                cache
-                    .port(port)
-                    .request(|link| link.read(cache.lease.epoch(), &addresses, buffers))?;
-                continue;
-            }
-            for (&(page, resident, _), buffer) in group.iter().zip(buffers) {
-                if resident { cache.region.read(page, buffer) } else { buffer.fill(0) }
+        for group in places.chunk_by(|a, b| a.1 == b.1).flat_map(|run| run.chunks(MAX_BATCH)) {
+            let pages: Vec<_> = group.iter().map(|(page, _)| *page).collect();
+            let buffers = &mut contents[pages[0].index() - first.index()..][..pages.len()];
+            match group[0].1 {
+                Some(origin) => _ = cache.read(origin, &pages, buffers)?,
+                None => pages
+                    .iter()
+                    .zip(buffers)
+                    .for_each(|(page, copy)| cache.region.read(*page, copy)),
             }
         }
         Ok(())

@@ -1,10 +1,11 @@
-//! userfaultfd and mappings, behind safe types.
+//! userfaultfd, mappings and RDMA verbs, behind safe types.
 
 #![allow(unsafe_code)]
 
 mod region;
 mod staging;
 mod uffd;
+pub(crate) mod verbs;
 
 pub use region::Region;
 pub(crate) use staging::Staging;

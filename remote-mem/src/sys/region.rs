@@ -1,8 +1,9 @@
-//! Private, anonymous memory, which a userfaultfd may watch.
+//! Private, anonymous memory, which a userfaultfd may watch, and whose end may be shared instead.
 
+use std::fs::File;
 use std::io;
 use std::ops::Range;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::sync::OnceLock;
 
 use nix::errno::Errno;
@@ -12,11 +13,17 @@ use super::Uffd;
 use crate::page::MAX_PAGES;
 use crate::{Error, PAGE_SIZE, Page, PageBuf, Result};
 
+const HUGE_PAGE: usize = 2 << 20;
+
 /// Memory that starts as zeros. Others (a guest, the kernel) may change it at any time, so it is
 /// reached by copying or through raw pointers, never by reference.
 #[derive(Debug)]
 pub struct Region {
+    /// The region, with room around it for it to be made of whole huge pages.
     mapping: MmapRegion,
+    start: usize,
+    pages: usize,
+    private_pages: usize,
     /// Dropped after `mapping`: without it, missing pages would read as zeros.
     uffd: OnceLock<Uffd>,
 }
@@ -27,9 +34,10 @@ impl Region {
         if size == 0 || !size.is_multiple_of(PAGE_SIZE) || size / PAGE_SIZE > MAX_PAGES {
             return Err(Error::BadSize(size));
         }
-        let mapping = MmapRegion::new(size).map_err(io::Error::other);
-        let region =
-            Self { mapping: mapping.map_err(Error::system("map memory"))?, uffd: OnceLock::new() };
+        let mapping = MmapRegion::new(size.next_multiple_of(HUGE_PAGE) + HUGE_PAGE);
+        let mapping = mapping.map_err(io::Error::other).map_err(Error::system("map memory"))?;
+        let (start, pages) = (mapping.as_ptr().addr().wrapping_neg() % HUGE_PAGE, size / PAGE_SIZE);
+        let region = Self { mapping, start, pages, private_pages: pages, uffd: OnceLock::new() };
         // Pages shared with a child could not be moved.
         region
             .advise(0..region.pages(), libc::MADV_DONTFORK)
@@ -39,16 +47,44 @@ impl Region {
 
     /// Its size in pages.
     pub fn pages(&self) -> usize {
-        self.mapping.size() / PAGE_SIZE
+        self.pages
+    }
+
+    /// The pages before the first that [`crate::Lease::map_into`] has mapped.
+    pub fn private_pages(&self) -> usize {
+        self.private_pages
+    }
+
+    /// Puts `file`, from `offset` on, in the place of `pages`.
+    pub(crate) fn share(&mut self, pages: Range<usize>, file: &File, offset: u64) -> Result<()> {
+        let range = self.addresses(pages.clone());
+        let (start, size) =
+            (self.as_ptr().with_addr(range.start).cast(), range.len().next_multiple_of(HUGE_PAGE));
+        if !range.start.is_multiple_of(HUGE_PAGE) || size != range.len() && pages.end != self.pages
+        {
+            return Err(Error::Invalid("direct memory must start at a multiple of 2 MiB"));
+        }
+        let (protection, flags) =
+            (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_SHARED | libc::MAP_FIXED);
+        // SAFETY: it replaces a part of our own mapping, which nobody can be using.
+        let mapped = unsafe {
+            libc::mmap(start, size, protection, flags, file.as_raw_fd(), offset.cast_signed())
+        };
+        Errno::result(mapped).map_err(Error::system("map a brick's memory"))?;
+        self.private_pages = self.private_pages.min(pages.start);
+        Ok(())
     }
 
     /// Its first byte. The pointer is valid as long as the region lives.
     pub fn as_ptr(&self) -> *mut u8 {
-        self.mapping.as_ptr()
+        self.mapping.as_ptr().wrapping_add(self.start)
     }
 
     fn page(&self, page: Page) -> VolatileSlice<'_> {
-        self.mapping.get_slice(page.offset(), PAGE_SIZE).expect("the page is in the region")
+        assert!(page.index() < self.pages, "a page outside the region");
+        self.mapping
+            .get_slice(self.start + page.offset(), PAGE_SIZE)
+            .expect("the page is in the region")
     }
 
     /// Copies a page out, faulting it in if need be.
@@ -66,7 +102,7 @@ impl Region {
         let _ = self.advise(0..self.pages(), libc::MADV_HUGEPAGE);
     }
 
-    /// Frees `pages`. They read as zeros again, or in a paged region they fault.
+    /// Frees private `pages`. They read as zeros again, or in a paged region they fault.
     pub fn drop_pages(&self, pages: Range<usize>) {
         self.advise(pages, libc::MADV_DONTNEED).expect("mapped pages can be dropped");
     }
@@ -102,12 +138,15 @@ impl Region {
 
     /// From now on, an access to a missing page waits for [`Self::fill`].
     pub(crate) fn watch(&self) -> Result<()> {
-        self.uffd().register(self.addresses(0..self.pages())).map_err(Error::system("watch memory"))
+        self.uffd()
+            .register(self.addresses(0..self.private_pages))
+            .map_err(Error::system("watch memory"))
     }
 
     /// From now on, missing pages read as zeros, also for those who are waiting.
     pub(crate) fn unwatch(&self) {
-        self.uffd().unregister(self.addresses(0..self.pages())).expect("the region is mapped");
+        // It fails only if there are no private pages, and so nothing to watch.
+        let _ = self.uffd().unregister(self.addresses(0..self.private_pages));
     }
 
     /// Readable while faults wait.

@@ -3,10 +3,14 @@
 mod api;
 mod benchmarks;
 mod debian;
+mod direct;
 mod failures;
 mod life_cycle;
 mod linux;
 mod migration;
 mod paging;
+mod rdma;
 mod refusals;
+mod replicas;
 mod snapshots;
+mod watching;

@@ -45,6 +45,8 @@ fn a_vm_that_cannot_start_says_why_and_leaks_no_segment() -> Outcome {
         (format!("{bzimage} --memory 32M"), ["just to be loaded", "more memory"]),
         (format!("{probe} --memory 64M --initrd {nowhere}"), ["the initrd", "check its path"]),
         (format!("{probe} --memory 64M --cache 1M"), ["too small to run in", "at least 8 MiB"]),
+        (format!("{probe} --memory 64M --replicas 2"), ["2 replicas", "as many bricks"]),
+        (format!("{probe} --memory 64M --access direct"), ["direct access", "unix:"]),
         (format!("{probe} --memory 1G"), ["bricks are full", "add a brick"]),
         (
             format!("{probe} --memory 64M --brick unix:{nowhere}"),

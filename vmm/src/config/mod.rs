@@ -53,8 +53,12 @@ pub enum ConfigError {
     Cache(usize),
     #[error("no brick has been named; start one with `brickvm brick`, and give its URL")]
     NoBricks,
-    #[error("{0} is not supported by this version of brickvm")]
-    Unsupported(&'static str),
+    #[error(
+        "{replicas} replicas cannot be kept on {bricks} bricks; ask for 1 to 8, and name at least as many bricks"
+    )]
+    Replicas { replicas: usize, bricks: usize },
+    #[error("{0}")]
+    Direct(&'static str),
     #[error("the VM has no {0} called {1:?} to override")]
     Override(&'static str, String),
     #[error("the VM's RAM is local, so it has no cache to resize")]

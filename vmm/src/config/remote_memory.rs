@@ -1,7 +1,7 @@
 //! Where a VM's RAM lives, and how much of it its host keeps.
 
 use remote_mem::net::Endpoint;
-use remote_mem::{PagerSettings, Policy};
+use remote_mem::{MAX_REPLICAS, PagerSettings, Policy};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
@@ -14,18 +14,26 @@ pub(super) const MIN_CACHE_MIB: usize = 8;
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 #[non_exhaustive]
 pub struct RemoteMemory {
-    /// The bricks' URLs. Segments go to each in turn.
+    /// The bricks' URLs. Segments go to each in turn, and one that is not needed is a spare.
     #[schema(value_type = Vec<String>)]
     pub bricks: Vec<Endpoint>,
-    /// The most guest RAM that this host keeps.
+    /// The most guest RAM that this host keeps. With `direct` access there is no cache.
+    #[serde(default)]
     pub cache_mib: usize,
-    /// Copies of each segment. This version keeps 1.
+    /// Copies of each segment, each on another brick: from 1 to 8.
     #[serde(default = "one")]
     pub replicas: u32,
     /// How the guest reaches its segments.
     #[serde(default)]
     pub access: Access,
-    /// What to evict: `adaptive` or `fifo`.
+    /// With `direct` access, the guest RAM that is local: an even number. If there is any, the guest
+    /// sees the rest as a NUMA node without CPUs.
+    #[serde(default)]
+    pub local_mib: usize,
+    /// That node's distance, from 11 to 254. Local RAM has 10.
+    #[serde(default = "default_distance")]
+    pub distance: u8,
+    /// What to evict: `adaptive`, `fifo` or `random`.
     #[serde(default)]
     #[schema(value_type = String)]
     pub policy: Policy,
@@ -46,6 +54,8 @@ pub enum Access {
     /// Through a cache in local RAM.
     #[default]
     Paged,
+    /// By loads and stores to the memory of `unix:` bricks.
+    Direct,
 }
 
 fn one() -> u32 {
@@ -56,6 +66,10 @@ fn yes() -> bool {
     true
 }
 
+fn default_distance() -> u8 {
+    20
+}
+
 fn default_max_dirty_mib() -> usize {
     32
 }
@@ -63,15 +77,41 @@ fn default_max_dirty_mib() -> usize {
 impl RemoteMemory {
     /// The default settings for these bricks and this cache.
     pub fn new(bricks: Vec<Endpoint>, cache_mib: usize) -> Self {
-        let (access, policy, max_dirty_mib) =
-            (Access::default(), Policy::default(), default_max_dirty_mib());
-        Self { bricks, cache_mib, replicas: one(), access, policy, prefetch: yes(), max_dirty_mib }
+        Self {
+            bricks,
+            cache_mib,
+            replicas: one(),
+            access: Access::default(),
+            local_mib: 0,
+            distance: default_distance(),
+            policy: Policy::default(),
+            prefetch: yes(),
+            max_dirty_mib: default_max_dirty_mib(),
+        }
     }
 
     pub(crate) fn validate(&self) -> Result<(), ConfigError> {
-        check(self.cache_mib >= MIN_CACHE_MIB, ConfigError::Cache(self.cache_mib))?;
-        check(!self.bricks.is_empty(), ConfigError::NoBricks)?;
-        check(self.replicas == 1, ConfigError::Unsupported("any number of replicas but 1"))
+        let (replicas, bricks) = (self.replicas as usize, self.bricks.len());
+        check(bricks > 0, ConfigError::NoBricks)?;
+        check(
+            (1..=MAX_REPLICAS.min(bricks)).contains(&replicas),
+            ConfigError::Replicas { replicas, bricks },
+        )?;
+        if self.access == Access::Paged {
+            check(self.local_mib == 0, ConfigError::Direct("local_mib needs direct access"))?;
+            return check(self.cache_mib >= MIN_CACHE_MIB, ConfigError::Cache(self.cache_mib));
+        }
+        [
+            (
+                self.bricks.iter().all(|url| matches!(url, Endpoint::Unix(_))),
+                "direct access needs unix: bricks",
+            ),
+            (replicas == 1, "direct access keeps only one replica"),
+            (self.local_mib.is_multiple_of(2), "local_mib must be an even number"),
+            ((11..=254).contains(&self.distance), "a distance must be from 11 to 254"),
+        ]
+        .into_iter()
+        .try_for_each(|(holds, rule)| check(holds, ConfigError::Direct(rule)))
     }
 
     pub(crate) fn pager_settings(&self) -> PagerSettings {
@@ -82,9 +122,8 @@ impl RemoteMemory {
     }
 
     pub(crate) fn changed(&self, change: RemoteMemoryChange) -> Result<Self, ConfigError> {
-        let same_bricks = change.bricks.is_none_or(|bricks| bricks == self.bricks);
-        check(same_bricks, ConfigError::Unsupported("changing the bricks of a running VM"))?;
         let changed = Self {
+            bricks: change.bricks.unwrap_or_else(|| self.bricks.clone()),
             cache_mib: change.cache_mib.unwrap_or(self.cache_mib),
             policy: change.policy.unwrap_or(self.policy),
             prefetch: change.prefetch.unwrap_or(self.prefetch),

@@ -1,10 +1,11 @@
 //! The destination's phases, from top to bottom.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::thread;
 use std::time::Duration;
 
-use remote_mem::{PAGE_SIZE, Pager, Runs};
+use remote_mem::{Lease, PAGE_SIZE, Pager, Runs};
 
 use super::handover::DestinationEvent;
 use super::process::Process;
@@ -110,7 +111,7 @@ impl<'a> Destination<'a> {
         let for_drain = || {
             Pager::local(machine.ram.region.clone(), host.settings.for_lease()).ok().map(Arc::new)
         };
-        let pager = machine.ram.pager.clone().or_else(for_drain);
+        let pager = machine.ram.pager().cloned().or_else(for_drain);
         self.session.set_pager(pager.clone());
         link.allow_lists_of(machine.ram.region.pages());
         link.send(&ToSource::Ready {
@@ -135,10 +136,11 @@ impl<'a> Destination<'a> {
                     link.send(&ToSource::Updated)?;
                 }
                 ToDestination::Pages { written, zeroed } => {
-                    let fit = written.fits(region.pages()) && zeroed.fits(region.pages());
+                    let fit =
+                        [&written, &zeroed].iter().all(|runs| runs.fits(region.private_pages()));
                     let pages = buffer
                         .get_mut(..written.count())
-                        .filter(|_| fit && vm.machine.ram.pager.is_none());
+                        .filter(|_| fit && vm.machine.ram.pager().is_none());
                     let pages =
                         pages.ok_or_else(|| ToDestination::malformed("pages that do not fit"))?;
                     link.receive_payload(pages.as_flattened_mut())?;
@@ -163,13 +165,14 @@ impl<'a> Destination<'a> {
         vm: &Arriving,
         stopped: Stopped,
     ) -> Result<bool> {
-        let (session, paged) = (self.session, vm.machine.ram.pager.as_deref());
+        let (session, ram) = (self.session, &vm.machine.ram);
         session.progress.proceed(Phase::Blackout)?;
         if let Some(changes) = stopped.changes {
             vm.pager()?.apply(&changes)?;
             self.warm_later.push(changes.stored().clone());
         }
         if stopped.owed.count() > 0 {
+            ram.incomplete.store(ram.pager().is_none(), Ordering::SeqCst);
             vm.pager()?.owe(&stopped.owed)?;
         }
         vm.machine.restore(&stopped.machine)?;
@@ -180,22 +183,22 @@ impl<'a> Destination<'a> {
             _ => return Err(ToDestination::out_of_turn()),
         }
 
-        session.note(DestinationEvent::Go { has_bricks: paged.is_some() });
-        if let Some(pager) = paged {
-            self.bid(pager);
+        session.note(DestinationEvent::Go { has_bricks: ram.lease().is_some() });
+        if let Some(lease) = ram.lease() {
+            self.bid(lease);
         }
         if !session.state().may_run() {
             return Err(MigrationError::Conceded.into());
         }
-        paged.into_iter().for_each(Pager::start_evicting);
+        ram.pager().iter().for_each(|pager| pager.start_evicting());
         Ok(stopped.was_running)
     }
 
     /// Asks the deciding brick until it answers, or until the source asks us.
-    fn bid(&self, pager: &Pager) {
-        let bid = pager.lease().epoch().successor();
+    fn bid(&self, lease: &Lease) {
+        let bid = lease.epoch().successor();
         while self.session.state().may_bid() {
-            match pager.lease().claim(bid) {
+            match lease.claim(bid) {
                 Ok(true) => _ = self.session.note(DestinationEvent::BidWon),
                 Ok(false) => _ = self.session.note(DestinationEvent::BidLost),
                 Err(error) => {
@@ -223,9 +226,10 @@ impl<'a> Destination<'a> {
             self.session.hang_up();
             thread::sleep(RETRY);
         }
-        if vm.machine.ram.pager.is_none() {
+        if vm.machine.ram.pager().is_none() {
             // The pages that are still missing are zeros.
             pager.let_go();
+            vm.machine.ram.incomplete.store(false, Ordering::SeqCst);
             return Ok(());
         }
         // What cannot be had now is fetched when the guest wants it.

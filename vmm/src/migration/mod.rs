@@ -62,4 +62,10 @@ pub enum MigrationError {
     TooLate,
     #[error("no migration is active")]
     NoneActive,
+    #[error("a migration goes over tcp:// or unix:, also when the VM's bricks are at rdma://")]
+    NotOverRdma,
+}
+
+pub(crate) fn check_url(url: &Endpoint) -> Result<(), MigrationError> {
+    if matches!(url, Endpoint::Rdma(_)) { Err(MigrationError::NotOverRdma) } else { Ok(()) }
 }

@@ -1,8 +1,6 @@
 //! How dirty pages leave the source: to their bricks, or for local RAM to the destination.
 
-use remote_mem::{
-    Changes, Departure, PAGE_SIZE, Page, PageBuf, PageSet, Region, WriteLog, is_zero,
-};
+use remote_mem::{Departure, PAGE_SIZE, Page, PageBuf, PageSet, Region, WriteLog, is_zero};
 
 use super::peer::SourceLink;
 use super::wire::{MAX_PAGES, ToDestination};
@@ -19,7 +17,7 @@ pub(super) enum Outflow<'a> {
 impl<'a> Outflow<'a> {
     /// Returns it, and the bytes that starting it sent.
     pub(super) fn start(machine: &'a Machine, link: &SourceLink) -> Result<(Self, usize)> {
-        let Some(pager) = &machine.ram.pager else {
+        let Some(pager) = machine.ram.pager() else {
             return Ok((Self::Local(Copier::start(machine)?), 0));
         };
         let (departure, stored) = pager.depart();
@@ -56,14 +54,9 @@ impl<'a> Outflow<'a> {
             Self::Local(_) => None,
         }
     }
-
-    /// What has changed on the bricks since the destination was last told.
-    pub(super) fn changes(&self) -> Option<Changes> {
-        self.departure().map(Departure::changes)
-    }
 }
 
-/// Local RAM is a cache of everything, all of it dirty.
+/// Local RAM is a cache of everything, all of it dirty. Direct memory is never sent.
 pub(super) struct Copier<'a> {
     region: &'a Region,
     log: DirtyLog,
@@ -77,13 +70,18 @@ impl<'a> Copier<'a> {
     fn start(machine: &'a Machine) -> Result<Self> {
         let (region, log) = (&*machine.ram.region, DirtyLog(machine.vm.clone()));
         let [mut dirty, written] = [(); 2].map(|()| PageSet::new(region.pages()));
-        dirty.set_range(0..region.pages(), true);
+        dirty.set_range(0..region.private_pages(), true);
         let copier = Self { region, log, dirty, written, buffer: vec![[0; PAGE_SIZE]; MAX_PAGES] };
-        machine.vm.log_writes(true).map(|()| copier)
+        machine.vm.log_writes(region.private_pages() > 0).map(|()| copier)
     }
 
     fn dirty(&mut self, last: bool) -> std::io::Result<Vec<Page>> {
+        let direct = self.region.private_pages()..self.region.pages();
+        if direct.start == 0 {
+            return Ok(Vec::new());
+        }
         self.log.collect(&mut self.dirty)?;
+        self.dirty.set_range(direct, false);
         if !last {
             self.log.rearm(&self.dirty)?;
         }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use remote_mem::{Departure, Epoch, Health, Lease, PAGE_SIZE, Page, PageSet, Runs};
+use remote_mem::{Departure, Epoch, Lease, PAGE_SIZE, Page, PageSet, Runs};
 
 use super::handover::{SourceEvent, SourceState};
 use super::outflow::Outflow;
@@ -118,7 +118,7 @@ impl Source<'_> {
     }
 
     fn lease(&self) -> Option<&Lease> {
-        self.machine.ram.pager.as_deref().map(|pager| pager.lease())
+        self.machine.ram.lease()
     }
 
     /// How long to wait for an answer that takes no work, while the guest is stopped.
@@ -250,7 +250,7 @@ impl Source<'_> {
         let stopped = Stopped {
             machine,
             was_running,
-            changes: outflow.changes(),
+            changes: outflow.departure().map(Departure::last_changes),
             owed: left.iter().copied().collect(),
         };
         match self.ask(link, &ToDestination::Stopped(Box::new(stopped)))? {
@@ -326,7 +326,7 @@ impl Source<'_> {
                         SourceEvent::BidLost
                     })
                 }
-                Err(_) => brick_may_answer = !matches!(lease.health(), Health::Lost(_)),
+                Err(_) => brick_may_answer = !lease.is_undecidable(),
             }
         }
         if dead && !brick_may_answer {

@@ -10,7 +10,7 @@ use std::time::Duration;
 use devices::{Console, Disk};
 use parking_lot::Mutex;
 use remote_mem::net::Endpoint;
-use remote_mem::{LeaseSettings, Region};
+use remote_mem::{LeaseSettings, Pager, RdmaChoice, Region};
 
 pub(crate) use turn::{Core, Turn};
 
@@ -37,11 +37,18 @@ pub struct Settings {
     pub timeout: Duration,
     /// Whether it may listen for migrations beyond loopback.
     pub insecure: bool,
+    /// The port for `rdma://` bricks.
+    pub rdma: RdmaChoice,
 }
 
 impl Default for Settings {
     fn default() -> Self {
-        Self { id: "anonymous-instance".into(), timeout: Duration::from_secs(10), insecure: false }
+        Self {
+            id: "anonymous-instance".into(),
+            timeout: Duration::from_secs(10),
+            insecure: false,
+            rdma: RdmaChoice::default(),
+        }
     }
 }
 
@@ -50,6 +57,7 @@ impl Settings {
         let mut settings = LeaseSettings::default();
         (settings.name, settings.timeout) =
             (format!("{} (pid {})", self.id, std::process::id()), self.timeout);
+        settings.rdma = self.rdma.clone();
         settings
     }
 }
@@ -176,30 +184,45 @@ impl Vmm {
     fn restart(&self, machine: &Machine) -> Result<()> {
         let (config, was_running) = (self.config(), machine.is_running());
         config.boot.iter().try_for_each(|boot| BootImages::open(boot).map(drop))?;
-        machine.reset(&config)?;
+        machine.reset(&config, || self.core.is_quitting())?;
         machine.claim_disks(was_running)
     }
 
     /// The settings and the state of the VM's remote memory.
     pub fn remote_memory(&self) -> Result<MemoryReport> {
-        let pager = self.core.machine().ok().and_then(|machine| machine.ram.pager.clone());
-        Ok(MemoryReport::new(self.config().remote_memory.ok_or(Error::LocalRam)?, pager.as_deref()))
+        let remote = self.core.machine().ok().and_then(|machine| machine.ram.remote.clone());
+        Ok(MemoryReport::new(self.config().remote_memory.ok_or(Error::LocalRam)?, remote.as_ref()))
     }
 
-    /// Changes how a running VM's memory is cached.
+    fn pager(machine: &Machine) -> Result<&Arc<Pager>> {
+        machine.ram.pager().ok_or(machine.ram.direct().map_or(Error::LocalRam, |_| Error::NotPaged))
+    }
+
+    /// Changes how a running VM's memory is cached, or which bricks it is on.
     pub fn change_remote_memory(&self, change: RemoteMemoryChange) -> Result<()> {
-        let _turn = self.core.turn("a change to remote memory")?;
-        let pager = self.core.machine()?.ram.pager.clone().ok_or(Error::LocalRam)?;
+        let (_turn, machine) = (self.core.turn("a change to remote memory")?, self.core.machine()?);
+        let (pager, moves) = (Self::pager(&machine)?, change.bricks.is_some());
         let remote = self.config().remote_memory.ok_or(Error::LocalRam)?.changed(change)?;
+        if moves {
+            pager.lease().set_bricks(&remote.bricks)?;
+        }
         pager.configure(remote.pager_settings())?;
         self.core.state.lock().config.remote_memory = Some(remote);
         Ok(())
     }
 
+    /// Records the VM's faults in a new CSV file, or with `None` completes the last one. A trace
+    /// also ends when the VM does, or moves.
+    pub fn trace_faults(&self, path: Option<&Path>) -> Result<()> {
+        let (_turn, machine) = (self.core.turn("a change of trace")?, self.core.machine()?);
+        let (ram, pager) = (&machine.ram, Self::pager(&machine)?);
+        path.map_or_else(|| ram.end_trace(), |path| ram.begin_trace(pager, path))
+    }
+
     /// The guest's RAM if it is local, for experiments that page it by other means.
     pub fn local_ram(&self) -> Option<Arc<Region>> {
         let machine = self.core.machine().ok()?;
-        machine.ram.pager.is_none().then(|| machine.ram.region.clone())
+        machine.ram.remote.is_none().then(|| machine.ram.region.clone())
     }
 
     /// Saves the paused VM in two files.
@@ -232,6 +255,7 @@ impl Vmm {
 
     /// Listens at `url` until a VM has arrived.
     pub fn receive_migration(&self, url: &Endpoint, overrides: Overrides) -> Result<()> {
+        migration::check_url(url)?;
         let _turn = self.core.idle_turn("preparation for a migration")?;
         // The port may be the one that it listens at already.
         self.core.state.lock().reception = None;
@@ -243,6 +267,7 @@ impl Vmm {
 
     /// Starts to move the VM. [`Self::migration`] tells how that goes.
     pub fn send_migration(&self, request: MigrationRequest) -> Result<()> {
+        migration::check_url(&request.destination)?;
         migration::send(
             self.core.turn("a migration")?,
             self.core.machine()?,
@@ -305,7 +330,7 @@ impl Vmm {
         // A source that is still handing pages over gets the time to finish.
         let _turn = self.core.last_turn();
         self.core.state.lock().reception = None;
-        self.core.machine().iter().for_each(|machine| machine.ram.release());
+        self.core.machine().iter().for_each(|machine| machine.release());
         outcome
     }
 }

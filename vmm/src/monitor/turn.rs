@@ -72,7 +72,7 @@ impl Core {
     pub(super) fn turn(self: &Arc<Self>, what: &'static str) -> Result<Turn> {
         let migrating = |state: &State| state.migration.as_ref().is_some_and(|it| it.is_active());
         let turn = self.take(what, PATIENCE, migrating)?;
-        if self.state.lock().quitting { Err(Error::Busy("the VMM's exit")) } else { Ok(turn) }
+        if self.is_quitting() { Err(Error::Busy("the VMM's exit")) } else { Ok(turn) }
     }
 
     /// The same, for a command that needs there to be no VM.
@@ -84,6 +84,10 @@ impl Core {
     /// Waits for the turn for as long as it takes, unless the VMM is to quit.
     pub(super) fn next_turn(self: &Arc<Self>) -> Option<Turn> {
         self.take("a reboot", Duration::MAX, |state| state.quitting).ok()
+    }
+
+    pub(super) fn is_quitting(&self) -> bool {
+        self.state.lock().quitting
     }
 
     pub(super) fn begin_quitting(&self) {

@@ -15,17 +15,18 @@ use acpi_tables::xsdt::XSDT;
 use acpi_tables::{Aml, AmlSink};
 use devices::{Power, ResetPort, Rtc, Serial};
 
-use super::{IO_APIC, LOCAL_APIC, PCI_WINDOW, low};
+use super::{IO_APIC, LOCAL_APIC, PCI_WINDOW, low, numa};
+use crate::VmConfig;
 
-const OEM: [u8; 6] = *b"BRICK ";
-const TABLE: [u8; 8] = *b"BRICKVM ";
+pub(super) const OEM: [u8; 6] = *b"BRICK ";
+pub(super) const TABLE: [u8; 8] = *b"BRICKVM ";
 
 fn narrow<T: TryFrom<u64>>(value: impl Into<u64>) -> T {
     T::try_from(value.into()).ok().expect("ports, lines and vCPUs are small numbers")
 }
 
 /// The bytes that go at `low::ACPI`. The root pointer is first.
-pub(super) fn tables(vcpus: u32) -> Vec<u8> {
+pub(super) fn tables(config: &VmConfig) -> Vec<u8> {
     let mut bytes = vec![0; Rsdp::len()];
     let mut append = |table: &dyn Aml| {
         bytes.resize(bytes.len().next_multiple_of(64), 0);
@@ -36,7 +37,11 @@ pub(super) fn tables(vcpus: u32) -> Vec<u8> {
     let fadt = fadt().dsdt_64(append(&dsdt())).firmware_ctrl_64(append(&FACS::new())).finalize();
     let mut xsdt = XSDT::new(OEM, TABLE, 1);
     xsdt.add_entry(append(&fadt));
-    xsdt.add_entry(append(&madt(vcpus)));
+    xsdt.add_entry(append(&madt(config.vcpus)));
+    if let Some((srat, slit)) = numa::tables(config) {
+        xsdt.add_entry(append(&srat));
+        xsdt.add_entry(append(&slit));
+    }
     let root = Rsdp::new(OEM, append(&xsdt));
     bytes[..Rsdp::len()].copy_from_slice(zerocopy::IntoBytes::as_bytes(&root));
     bytes

@@ -17,7 +17,7 @@ use vm_memory::{ByteValued, Bytes, GuestAddress, GuestMemoryBackend, GuestMemory
 use super::entry::Entry;
 use super::{acpi, low};
 use crate::kvm::Vcpu;
-use crate::{BootSource, Result};
+use crate::{BootSource, Result, VmConfig};
 
 const MAX_COMMAND_LINE: usize = 2047;
 const RAM: u32 = 1;
@@ -92,14 +92,9 @@ impl<'a> BootImages<'a> {
         Ok(Self { source, kernel, is_elf, initrd })
     }
 
-    /// Fills `memory`, and points the first of `vcpus` at the kernel.
-    pub(crate) fn load(
-        mut self,
-        memory: &Memory,
-        command_line: &str,
-        vcpus: u32,
-        first: &Vcpu,
-    ) -> Result<()> {
+    /// Fills `memory`, and points the `first` vCPU at the kernel.
+    pub(crate) fn load(mut self, memory: &Memory, config: &VmConfig, first: &Vcpu) -> Result<()> {
+        let command_line = config.command_line()?;
         if command_line.len() > MAX_COMMAND_LINE || command_line.contains('\0') {
             return Err(BootError::CommandLine.into());
         }
@@ -112,7 +107,7 @@ impl<'a> BootImages<'a> {
         let structures = [
             (low::BOOT_INFO, info),
             (low::COMMAND_LINE.into(), [command_line.as_bytes(), &[0]].concat()),
-            (low::ACPI, acpi::tables(vcpus)),
+            (low::ACPI, acpi::tables(config)),
         ];
         for (address, bytes) in structures.into_iter().chain(kernel.entry.tables()) {
             memory.write_slice(&bytes, GuestAddress(address)).expect("every VM has its first MiB");

@@ -5,6 +5,7 @@ mod boot;
 mod cpu;
 mod entry;
 mod msrs;
+mod numa;
 mod state;
 
 use std::ops::Range;
@@ -43,6 +44,13 @@ const TSS: usize = 0xfffb_d000;
 pub(crate) fn ram_ranges(size: usize) -> impl Iterator<Item = (u64, usize)> {
     let low = size.min(PCI_WINDOW.start as usize);
     [(0, low), (1 << 32, size - low)].into_iter().filter(|(_, size)| *size > 0)
+}
+
+/// Where the guest sees the byte at `offset` in its RAM.
+pub(crate) fn address(offset: usize) -> u64 {
+    offset
+        .checked_sub(PCI_WINDOW.start as usize)
+        .map_or(offset as u64, |high| (1 << 32) + high as u64)
 }
 
 /// Adds what KVM itself emulates: the interrupt controllers and the interval timer.

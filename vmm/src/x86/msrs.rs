@@ -9,6 +9,7 @@ use crate::{Error, Result};
 pub(super) const TSC: u32 = 0x10;
 const MTRR_DEFAULT_TYPE: u32 = 0x2ff;
 const TSC_DEADLINE: u32 = 0x6e0;
+const WALL_CLOCK: u32 = 0x4b56_4d00;
 const ASYNC_PF_ENABLE: u32 = 0x4b56_4d02;
 
 /// An index and a value.
@@ -64,6 +65,8 @@ impl MsrList {
         // The TSC is set by its offset. The others are aliases of kvmclock's, VMX's, and Hyper-V's.
         indices
             .retain(|index| !matches!(index, TSC..=0x12 | 0x480..0x4a0 | 0x4000_0000..0x4000_1000));
+        // It holds no state: KVM answers a write at once, in RAM that may still be another VMM's.
+        indices.retain(|index| *index != WALL_CLOCK);
         // These two depend on others: the timer on the TSC, and the faults on their vector.
         indices.sort_by_key(|index| (matches!(*index, TSC_DEADLINE | ASYNC_PF_ENABLE), *index));
         indices.dedup();

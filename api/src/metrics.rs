@@ -1,0 +1,224 @@
+//! `GET /metrics` of a VMM and of a brick, in Prometheus' text format.
+
+use axum::http::header::{CONTENT_TYPE, HeaderName};
+use prometheus::proto::{
+    Counter, Gauge, LabelPair, Metric, MetricFamily, MetricType, Quantile, Summary,
+};
+use prometheus::{TEXT_FORMAT, TextEncoder};
+use remote_mem::{BrickStatus, LeaseStatus, SEGMENT_SIZE};
+use vmm::{BrickReport, MemoryReport, MemoryState, MigrationStatus, RunState};
+
+use crate::exchange::Monitor;
+
+const MIB: f64 = 1_048_576.0;
+
+type Labels = Vec<(&'static str, String)>;
+type Reply = ([(HeaderName, &'static str); 1], String);
+
+#[derive(Default)]
+struct Families(Vec<MetricFamily>);
+
+impl Families {
+    fn push(&mut self, name: &str, help: &str, kind: MetricType, metrics: Vec<Metric>) {
+        let mut family = MetricFamily::default();
+        family.set_name(format!("brickvm_{name}"));
+        family.set_help(help.to_owned());
+        family.set_field_type(kind);
+        family.set_metric(metrics);
+        self.0.extend((!family.get_metric().is_empty()).then_some(family));
+    }
+
+    /// Counters if `name` ends in `_total`, and otherwise gauges.
+    fn labelled(
+        &mut self,
+        name: &str,
+        help: &str,
+        samples: impl IntoIterator<Item = (Labels, f64)>,
+    ) {
+        let metrics = samples.into_iter().map(|(labels, value)| {
+            let pairs = labels.into_iter().map(|(name, value)| {
+                let mut pair = LabelPair::default();
+                pair.set_name(name.to_owned());
+                pair.set_value(value);
+                pair
+            });
+            let (mut metric, mut counter, mut gauge) =
+                (Metric::default(), Counter::default(), Gauge::default());
+            counter.set_value(value);
+            gauge.set_value(value);
+            metric.set_counter(counter);
+            metric.set_gauge(gauge);
+            metric.set_label(pairs.collect());
+            metric
+        });
+        let kind = if name.ends_with("_total") { MetricType::COUNTER } else { MetricType::GAUGE };
+        self.push(name, help, kind, metrics.collect());
+    }
+
+    fn plain(&mut self, name: &str, help: &str, value: f64) {
+        self.labelled(name, help, [(Vec::new(), value)]);
+    }
+
+    /// 1 for the state that holds, and 0 for the others.
+    fn states<T: PartialEq>(&mut self, name: &str, help: &str, now: &T, all: &[(T, &str)]) {
+        let samples = all
+            .iter()
+            .map(|(state, word)| (vec![("state", (*word).to_owned())], (state == now).into()));
+        self.labelled(name, help, samples);
+    }
+
+    fn reply(self) -> Reply {
+        let text = TextEncoder::new().encode_to_string(&self.0);
+        ([(CONTENT_TYPE, TEXT_FORMAT)], text.expect("every family has a name and a metric"))
+    }
+
+    fn of_memory(&mut self, memory: &MemoryReport) {
+        use MemoryState::{Degraded, Healthy, Lost, Stalled};
+        let states =
+            [(Healthy, "healthy"), (Degraded, "degraded"), (Stalled, "stalled"), (Lost, "lost")];
+        self.states(
+            "memory_state",
+            "Whether the guest's pages can be had.",
+            &memory.state,
+            &states,
+        );
+        for (name, help, mib) in [
+            ("cache_bytes", "The size of the cache.", memory.settings.cache_mib),
+            ("resident_bytes", "Guest RAM in the cache.", memory.resident_mib),
+            (
+                "dirty_bytes",
+                "Cached RAM that differed from the bricks at the last survey.",
+                memory.dirty_mib,
+            ),
+            ("stored_bytes", "Guest RAM on the bricks, not counting copies.", memory.stored_mib),
+        ] {
+            self.plain(name, help, mib as f64 * MIB);
+        }
+        for (name, help, pages) in [
+            (
+                "pages_fetched_total",
+                "Pages fetched for faults, with guesses.",
+                memory.pages_fetched,
+            ),
+            ("pages_evicted_total", "Pages that have left the cache.", memory.pages_evicted),
+            ("pages_written_total", "Pages sent to bricks.", memory.pages_written),
+            ("pages_copied_total", "Pages copied from brick to brick.", memory.pages_copied),
+        ] {
+            self.plain(name, help, pages as f64);
+        }
+        let each = |value: fn(&BrickReport) -> f64| {
+            memory
+                .placement
+                .iter()
+                .map(move |brick| (vec![("brick", brick.url.to_string())], value(brick)))
+        };
+        self.labelled(
+            "segments",
+            "Whole copies of segments on a brick.",
+            each(|it| it.segments as f64),
+        );
+        self.labelled(
+            "segments_building",
+            "Copies that are being made.",
+            each(|it| it.building as f64),
+        );
+        self.labelled(
+            "brick_up",
+            "Whether a brick answers.",
+            each(|it| (it.state == Healthy).into()),
+        );
+
+        let (times, mut summary, mut metric) =
+            (&memory.fault_us, Summary::default(), Metric::default());
+        let quantiles =
+            [(0.5, times.p50), (0.99, times.p99), (1.0, times.max)].map(|(share, us)| {
+                let mut quantile = Quantile::default();
+                quantile.set_quantile(share);
+                quantile.set_value(us / 1e6);
+                quantile
+            });
+        summary.set_quantile(quantiles.into());
+        summary.set_sample_count(memory.faults);
+        summary.set_sample_sum(times.mean * memory.faults as f64 / 1e6);
+        metric.set_summary(summary);
+        self.push(
+            "fault_seconds",
+            "The pager's time for each fault.",
+            MetricType::SUMMARY,
+            vec![metric],
+        );
+    }
+}
+
+/// The VM's state, its memory and its last migration, in Prometheus' text format.
+#[utoipa::path(get, path = "/metrics", responses((status = 200, body = String, content_type = "text/plain")))]
+pub(crate) async fn of_vmm(vmm: Monitor) -> Reply {
+    use MigrationStatus::{Active, Cancelled, Completed, Failed};
+    let (mut families, migration) = (Families::default(), vmm.migration());
+    let about =
+        vec![("id", vmm.settings().id.clone()), ("version", env!("CARGO_PKG_VERSION").into())];
+    families.labelled("info", "The VMM's name and version.", [(about, 1.0)]);
+    let states =
+        [(RunState::Idle, "idle"), (RunState::Running, "running"), (RunState::Paused, "paused")];
+    families.states(
+        "vm_state",
+        "Whether there is a VM, and whether it runs.",
+        &vmm.state(),
+        &states,
+    );
+    families.plain(
+        "memory_bytes",
+        "The RAM that the guest sees.",
+        vmm.config().memory_mib as f64 * MIB,
+    );
+    vmm.remote_memory().iter().for_each(|memory| families.of_memory(memory));
+    let states = [
+        (Active, "active"),
+        (Completed, "completed"),
+        (Failed, "failed"),
+        (Cancelled, "cancelled"),
+    ];
+    families.states(
+        "migration_state",
+        "How the last migration stands.",
+        &migration.status,
+        &states,
+    );
+    families.plain("migration_seconds", "The time that it took.", migration.total_ms / 1e3);
+    families.plain("migration_blackout_seconds", "Its blackout.", migration.blackout_ms / 1e3);
+    families.plain(
+        "migration_moved_bytes",
+        "All that it made anyone send.",
+        migration.bytes_moved as f64,
+    );
+    families.reply()
+}
+
+pub(crate) fn of_brick(status: &BrickStatus) -> Reply {
+    let (mut families, bytes) = (Families::default(), |segments| (segments * SEGMENT_SIZE) as f64);
+    families.plain(
+        "brick_capacity_bytes",
+        "What the brick can lend in all.",
+        bytes(status.capacity_segments),
+    );
+    families.plain("brick_free_bytes", "What it can still lend.", bytes(status.free_segments));
+    let mut each = |name, help, value: &dyn Fn(&LeaseStatus) -> f64| {
+        let labels = |lease: &LeaseStatus| {
+            vec![("lease", lease.id.to_string()), ("name", lease.name.clone())]
+        };
+        families.labelled(
+            name,
+            help,
+            status.leases.iter().map(|lease| (labels(lease), value(lease))),
+        );
+    };
+    each("lease_reserved_bytes", "What a lease has been lent.", &|it| bytes(it.segments));
+    each("lease_resident_bytes", "The RAM that its pages take.", &|it| it.resident_bytes as f64);
+    each("lease_orphaned", "Whether no owner is connected.", &|it| it.orphaned_ms.is_some().into());
+    each("lease_epoch", "How many owners it has had.", &|it| it.epoch as f64);
+    each("lease_pages_read_total", "Pages sent over sockets.", &|it| it.pages_read as f64);
+    each("lease_pages_written_total", "Pages written or discarded over sockets.", &|it| {
+        it.pages_written as f64
+    });
+    families.reply()
+}

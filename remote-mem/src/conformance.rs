@@ -1,0 +1,130 @@
+//! What every transport must do. One suite runs against all three.
+
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::thread;
+use std::time::Duration;
+
+use images::{Lab, LabKernel};
+
+use crate::brick::tests::eventually;
+use crate::pager::tests::{FLOOD, contents, follows_the_model, read, running, write};
+use crate::sys::Uffd;
+use crate::{Brick, Health, Lease, LeaseSettings, PAGE_SIZE, Page, SEGMENT_SIZE};
+
+/// Long, because the lab's one CPU can keep a peer waiting.
+fn settings() -> LeaseSettings {
+    LeaseSettings { timeout: Duration::from_secs(60), ..LeaseSettings::default() }
+}
+
+fn reserve(brick: &Brick) -> Lease {
+    Lease::reserve(&[brick.url()], SEGMENT_SIZE, settings()).unwrap()
+}
+
+/// Scattered pages and runs, more than a batch of them.
+fn pages() -> Vec<Page> {
+    (0..40).chain((100..400).step_by(3)).chain(32_760..32_768).map(Page).collect()
+}
+
+fn set(lease: &Lease, value: Option<u32>) -> crate::Result<usize> {
+    let contents = value.map(contents);
+    lease.write(pages().iter().map(|page| (*page, contents.as_ref())))
+}
+
+fn get(lease: &Lease) -> crate::Result<Vec<u8>> {
+    let mut buffer = vec![[9; PAGE_SIZE]; pages().len()];
+    lease.read(&pages(), &mut buffer).map(|_| buffer.into_flattened())
+}
+
+fn holds(lease: &Lease, value: u32) -> bool {
+    get(lease).unwrap() == contents(value).repeat(pages().len())
+}
+
+fn pages_are_zeros_until_written_and_after_a_discard(brick: &Brick) {
+    for value in [7, 8] {
+        let lease = reserve(brick);
+        assert!(holds(&lease, 0));
+        set(&lease, Some(value)).unwrap();
+        assert!(holds(&lease, value));
+        set(&lease, None).unwrap();
+        assert!(holds(&lease, 0));
+        set(&lease, Some(value)).unwrap();
+        assert!(holds(&lease, value));
+        lease.release().unwrap();
+        assert!(get(&lease).is_err());
+    }
+}
+
+fn no_write_of_the_old_owner_lands_after_the_hand_over(brick: &Brick) {
+    let mut old = reserve(brick);
+    for _ in 0..3 {
+        let (new, written) = (Lease::join(old.ticket(), settings()).unwrap(), AtomicU32::new(0));
+        let at_the_hand_over = thread::scope(|scope| {
+            scope
+                .spawn(|| while set(&old, Some(written.fetch_add(1, Ordering::SeqCst))).is_ok() {});
+            eventually("writes are in flight", || written.load(Ordering::SeqCst) > 2);
+            assert!(new.claim(new.epoch().successor()).unwrap());
+            get(&new).unwrap()
+        });
+        // Connecting anew does not help it.
+        eventually("it knows", || matches!(old.health(), Health::Lost(_)));
+        assert!(set(&old, Some(u32::MAX)).is_err() && get(&old).is_err());
+        assert!(get(&new).unwrap() == at_the_hand_over);
+        old = new;
+    }
+    old.release().unwrap();
+}
+
+fn an_owner_that_takes_a_conceded_lease_back_can_use_it(brick: &Brick) {
+    let owner = reserve(brick);
+    let rival = Lease::join(owner.ticket(), settings()).unwrap();
+    assert!(rival.claim(rival.epoch().successor()).unwrap());
+    owner.take_conceded();
+    eventually("it writes", || set(&owner, Some(3)).is_ok());
+    assert!(set(&rival, Some(4)).is_err() && holds(&owner, 3));
+    owner.release().unwrap();
+}
+
+fn a_brick_is_drained_to_one_that_has_lent_already(bricks: &[Brick; 2]) {
+    let (region, pager) = running(bricks, 2 * SEGMENT_SIZE, Uffd::open().unwrap());
+    let pages = || (0..FLOOD).map(|index| index * 100);
+    pages().for_each(|page| write(&region, page, 5));
+    pager.lease().set_bricks(&[bricks[1].url()]).unwrap();
+    eventually("it is empty", || bricks[0].status().leases.is_empty());
+    pages().for_each(|page| assert_eq!(read(&region, page), 5));
+    pager.lease().release().unwrap();
+}
+
+fn conforms(urls: [&str; 2]) {
+    let bricks = urls.map(|url| Brick::at(url, 2));
+    pages_are_zeros_until_written_and_after_a_discard(&bricks[0]);
+    no_write_of_the_old_owner_lands_after_the_hand_over(&bricks[0]);
+    an_owner_that_takes_a_conceded_lease_back_can_use_it(&bricks[0]);
+    a_brick_is_drained_to_one_that_has_lent_already(&bricks);
+    follows_the_model(7, &bricks, Uffd::open().unwrap());
+}
+
+#[test]
+fn shared_memory_conforms() {
+    let folder = tempfile::tempdir().unwrap();
+    conforms(
+        ["a", "b"]
+            .map(|name| format!("unix:{}/{name}", folder.path().display()))
+            .each_ref()
+            .map(String::as_str),
+    );
+}
+
+#[test]
+fn tcp_conforms() {
+    conforms(["tcp://127.0.0.1:0"; 2]);
+}
+
+#[test]
+fn rdma_conforms() {
+    if !Lab::is_inside() {
+        return Lab::get(LabKernel::Current).unwrap().with_rdma().pass_this_test(&[]).unwrap();
+    }
+    let url = format!("rdma://{}:0", Lab::RDMA_ADDRESS);
+    crate::brick::tests::a_queue_pair_reaches_no_other_lease(&Brick::at(&url, 2));
+    conforms([&url; 2].map(String::as_str));
+}

@@ -1,0 +1,131 @@
+//! Takes segments from bricks into a table, and gives them back.
+
+use std::collections::BTreeSet;
+
+use super::placement::{Offer, place};
+use super::ticket::{Lender, MAX_BRICKS, Replica, check_wishes};
+use super::{LeaseSettings, Ticket};
+use crate::identity::{BrickId, Key, random};
+use crate::net::Endpoint;
+use crate::protocol::{Answer, Opening};
+use crate::{Error, LeaseId, Result, SEGMENT_SIZE};
+
+/// What each of `urls` offers. All of them must answer, and be different bricks.
+pub(super) fn survey(urls: &[Endpoint], settings: &LeaseSettings) -> Result<Vec<Offer>> {
+    if urls.iter().any(|url| matches!(url, Endpoint::Rdma(_))) {
+        settings.rdma.resolve(None)?;
+    }
+    let mut offers = Vec::<Offer>::new();
+    for url in urls {
+        let brick = settings.client(url).status()?;
+        if let Some(twin) = offers.iter().position(|(earlier, _)| *earlier == brick.id) {
+            return Err(Error::SameBrick(urls[twin].clone(), url.clone()));
+        }
+        offers.push((brick.id, brick.free_segments));
+    }
+    Ok(offers)
+}
+
+impl Ticket {
+    /// Reserves segments for `size` bytes. If it fails, it leaves none reserved.
+    pub(super) fn reserve(
+        urls: &[Endpoint],
+        size: usize,
+        settings: &LeaseSettings,
+    ) -> Result<Self> {
+        check_wishes(urls, settings.replicas)?;
+        let mut ticket =
+            Self::new(LeaseId(random()), urls, settings.replicas, size.div_ceil(SEGMENT_SIZE));
+        let offers = survey(urls, settings)?;
+        let places = ticket.find_room(urls, &offers)?;
+        for ((url, (brick, _)), places) in urls.iter().zip(offers).zip(places) {
+            ticket
+                .borrow(url, brick, &places, settings)
+                .inspect_err(|_| ticket.abandon(settings))?;
+        }
+        for (index, replicas) in ticket.segments.iter_mut().enumerate() {
+            // All of them are zeros. The first is the one that is read, so they take turns at that.
+            replicas.iter_mut().for_each(|replica| replica.whole = true);
+            replicas.rotate_left(index % settings.replicas);
+        }
+        Ok(ticket)
+    }
+
+    /// Places all that it lacks among `offers`, which are those of `urls`.
+    pub(super) fn find_room(&self, urls: &[Endpoint], offers: &[Offer]) -> Result<Vec<Vec<usize>>> {
+        let (places, needed) = (place(self, offers), self.lacking().count());
+        if places.iter().flatten().count() == needed {
+            return Ok(places);
+        }
+        let mib = |segments: usize| segments.saturating_mul(SEGMENT_SIZE >> 20);
+        let each = urls
+            .iter()
+            .zip(offers)
+            .map(|(url, (_, free))| format!("{url} has {} MiB free", mib(*free)));
+        Err(Error::Full { needed_mib: mib(needed), free: each.collect::<Vec<_>>().join(", ") })
+    }
+
+    /// Gives each segment of `places` a new replica on `brick`, which is yet to be built.
+    pub(super) fn borrow(
+        &mut self,
+        url: &Endpoint,
+        brick: BrickId,
+        places: &[usize],
+        settings: &LeaseSettings,
+    ) -> Result<()> {
+        if places.is_empty() {
+            return Ok(());
+        }
+        if self.lender(brick).is_none() && self.bricks.len() < MAX_BRICKS {
+            // Noted first: the brick may lend even if its answer is lost.
+            self.bricks.push(Lender {
+                url: url.clone(),
+                id: brick,
+                key: Key(random()),
+                dropped: false,
+            });
+        }
+        let key = self.lender(brick).ok_or(Error::Invalid("it takes at most 256 bricks"))?.key;
+        let held: BTreeSet<_> = self.held_by(brick).map(|replica| replica.segment).collect();
+        let (lease, epoch, name, client) =
+            (self.id, self.epoch, settings.name.clone(), settings.client(url));
+        let lend =
+            Opening::Lend { brick, lease, key, epoch, name, segments: held.len() + places.len() };
+        let (Answer::Lent(all), _) = client.ask(&lend)? else { return Err(client.confused()) };
+        let all = BTreeSet::from_iter(all);
+        let new: Vec<_> = all.difference(&held).collect();
+        for (place, &&segment) in
+            places.iter().zip(new.get(..places.len()).ok_or_else(|| client.confused())?)
+        {
+            self.segments[*place].push(Replica { brick, segment, whole: false });
+        }
+        Ok(())
+    }
+
+    pub(super) fn release_from(&self, lender: &Lender, settings: &LeaseSettings) -> Result<()> {
+        let mut client = settings.client(&lender.url);
+        if lender.dropped {
+            client.timeout = settings.failover();
+        }
+        client
+            .ask(&Opening::Release { lease: self.id, key: lender.key, epoch: self.epoch })
+            .map(drop)
+    }
+
+    /// Gives all segments back, on all bricks at once so that a silent one delays no other.
+    pub(super) fn release(&self, settings: &LeaseSettings) -> Result<()> {
+        std::thread::scope(|scope| {
+            let threads: Vec<_> = self
+                .bricks
+                .iter()
+                .map(|brick| scope.spawn(|| self.release_from(brick, settings)))
+                .collect();
+            threads.into_iter().try_for_each(|thread| thread.join().expect("it does not panic"))
+        })
+    }
+
+    /// Releases a lease that could not be put to use. What a brick keeps, it lists as an orphan.
+    pub(crate) fn abandon(&self, settings: &LeaseSettings) {
+        let _ = self.release(settings);
+    }
+}

@@ -1,0 +1,214 @@
+//! Changes to the table of a lease that is in use: shedding bricks, and adding replicas.
+
+use std::ops::Range;
+use std::time::Duration;
+
+use super::borrowing::survey;
+use super::placement::{Offer, place};
+use super::roster::Charge;
+use super::ticket::{Replica, check_wishes};
+use super::{Lease, Ticket};
+use crate::identity::BrickId;
+use crate::net::Endpoint;
+use crate::page::SEGMENT_PAGES;
+use crate::{Error, Page, PageBuf, Result};
+
+/// A replica that gets every write, but may lack what was written before it was added.
+pub(crate) struct Unfinished {
+    index: usize,
+    replica: Replica,
+}
+
+impl Unfinished {
+    pub(crate) fn pages(&self) -> Range<usize> {
+        self.index * SEGMENT_PAGES..(self.index + 1) * SEGMENT_PAGES
+    }
+
+    fn is(&self, replica: &Replica) -> bool {
+        (replica.brick, replica.segment) == (self.replica.brick, self.replica.segment)
+    }
+}
+
+impl Lease {
+    /// Says which bricks the segments are to be on. Those on any other are moved off it while the
+    /// lease is in use. If the bricks could not hold them all, nothing changes.
+    pub fn set_bricks(&self, urls: &[Endpoint]) -> Result<()> {
+        let _charge = self.roster.charge.lock();
+        let mut ticket = self.ticket();
+        check_wishes(urls, ticket.replicas)?;
+        let before = std::mem::replace(&mut ticket.wanted, urls.to_vec());
+        // A brick that is down may stay on the list.
+        let answers = |url: &&Endpoint| !before.contains(url) || self.offer(url).is_ok();
+        let asked: Vec<_> = urls.iter().filter(answers).cloned().collect();
+        let offers = survey(&asked, self.settings())?;
+        for (url, (brick, _)) in asked.iter().zip(&offers) {
+            if let Some(twin) = ticket.lender(*brick).filter(|lender| lender.url != *url) {
+                return Err(Error::SameBrick(twin.url.clone(), url.clone()));
+            }
+        }
+        if ticket.lacking().count() > self.ticket().lacking().count() {
+            ticket.find_room(&asked, &offers)?;
+        }
+        self.install(ticket).inspect(|()| self.roster.raise_alarm())
+    }
+
+    /// Returns once no change that `charge` forbids is under way.
+    pub(crate) fn set_charge(&self, charge: Charge) {
+        *self.roster.charge.lock() = charge;
+        self.roster.raise_alarm();
+    }
+
+    /// Ends all changes to the table, after making a brick that answers the deciding one.
+    pub(crate) fn seal(&self) {
+        let mut charge = self.roster.charge.lock();
+        *charge = Charge::Nothing;
+        let view = self.roster.view();
+        if let Some(sound @ 1..) = view.live().position(|(_, port)| port.is_sound()) {
+            let mut ticket = self.ticket();
+            ticket.bricks.swap(0, sound);
+            self.roster.replace(ticket);
+        }
+    }
+
+    pub(crate) fn raise_alarm(&self) {
+        self.roster.raise_alarm();
+    }
+
+    /// Waits until the table may need repair, or until `timeout` has passed.
+    pub(crate) fn await_alarm(&self, timeout: Duration) {
+        let (raised, alarm) = &self.roster.alarm;
+        let mut raised = raised.lock();
+        alarm.wait_while_for(&mut raised, |raised| !*raised, timeout);
+        *raised = false;
+    }
+
+    /// Drops the bricks that have failed and can be spared, and those that are drained. Returns
+    /// whether there may be more to drop soon.
+    pub(crate) fn shed(&self) -> bool {
+        let (charge, view) = (self.roster.charge.lock(), self.roster.view());
+        let mut pending = false;
+        for (lender, port) in view.live().filter(|_| *charge >= Charge::Shedding) {
+            let ticket = self.roster.view().ticket;
+            let spare = !port.is_sound() && ticket.can_spare(lender.id, 1, |_| true);
+            // A brick that lives takes a new connection in far less time.
+            let failed = spare && port.is_out_of_reach_for(self.settings().failover() / 4);
+            let drained = ticket.is_drained(lender.id);
+            let copies = if failed { 1 } else { ticket.replicas };
+            if (failed || drained) && self.drop_brick(lender.id, copies) {
+                match port.health().cause().filter(|_| failed) {
+                    Some(cause) => log::warn!("dropped the replicas on {}: {cause}", lender.url),
+                    None => log::info!("the brick at {} holds nothing any more", lender.url),
+                }
+            } else {
+                pending |= spare || drained;
+            }
+        }
+        pending
+    }
+
+    /// Drops `brick` once, for each of its segments, so many whole `copies` have recorded that.
+    fn drop_brick(&self, brick: BrickId, copies: usize) -> bool {
+        let (view, mut ticket) = (self.roster.view(), self.ticket());
+        if !ticket.can_spare(brick, copies, |other| view.port(other).is_sound()) {
+            return false;
+        }
+        ticket.version = ticket.version.saturating_add(1);
+        let Ticket { epoch, version, .. } = ticket;
+        let others = view.live().filter(|(lender, port)| lender.id != brick && port.is_sound());
+        let recorded = others.filter(|(_, port)| {
+            port.request(|link| link.claim(epoch, version)).is_ok_and(|owner| owner == epoch)
+        });
+        let witnesses: Vec<_> = recorded.map(|(lender, _)| lender.id).collect();
+        let dropped = ticket.can_spare(brick, copies, |other| witnesses.contains(&other));
+        if dropped {
+            ticket.drop_brick(brick);
+        }
+        self.roster.replace(ticket);
+        dropped
+    }
+
+    fn offer(&self, url: &Endpoint) -> Result<Offer> {
+        let mut client = self.settings().client(url);
+        client.timeout = self.roster.patience();
+        client.status().map(|brick| (brick.id, brick.free_segments))
+    }
+
+    /// Borrows segments for the replicas that are missing. Returns whether any still are.
+    pub(crate) fn replenish(&self) -> bool {
+        let charge = self.roster.charge.lock();
+        let (view, mut ticket) = (self.roster.view(), self.ticket());
+        if *charge != Charge::Everything || ticket.lacking().next().is_none() {
+            return false;
+        }
+        // A dropped brick lends anew only once it has let the old segments go.
+        let is_ailing = |url: &Endpoint| {
+            view.lenders().any(|(it, port)| it.url == *url && (it.dropped || !port.is_sound()))
+        };
+        let (mut urls, mut offers) = (Vec::new(), Vec::<Offer>::new());
+        for url in view.ticket.wanted.iter().filter(|url| !is_ailing(url)) {
+            let is_new = |brick: BrickId| {
+                offers.iter().all(|(other, _)| *other != brick)
+                    && ticket.lender(brick).is_none_or(|it| it.url == *url)
+            };
+            if let Some(offer) = self.offer(url).ok().filter(|(brick, _)| is_new(*brick)) {
+                urls.push(url);
+                offers.push(offer);
+            }
+        }
+        let mut trouble = "no other brick that answers has room; mend one, or add one".to_owned();
+        for ((url, (brick, _)), places) in
+            urls.into_iter().zip(&offers).zip(place(&ticket, &offers))
+        {
+            if let Err(error) = ticket.borrow(url, *brick, &places, self.settings()) {
+                trouble = error.to_string();
+            }
+            // While a brick makes many segments ready, its other answers are late.
+            let busy = view.live().filter(|(lender, _)| lender.id == *brick && !places.is_empty());
+            busy.for_each(|(_, port)| port.excuse());
+        }
+        ticket.bricks.sort_by_key(|lender| lender.dropped);
+        let lacking = ticket.lacking().next().is_some();
+        *self.roster.trouble.lock() = lacking.then_some(trouble);
+        self.install(ticket).is_err() || lacking
+    }
+
+    /// A replica to build, if its brick answers.
+    pub(crate) fn unfinished(&self) -> Option<Unfinished> {
+        let (charge, view) = (*self.roster.charge.lock(), self.roster.view());
+        let unfinished = view.ticket.unfinished().filter(|_| charge >= Charge::Shedding);
+        let next = unfinished.min_by_key(|(_, replica)| !view.port(replica.brick).is_sound());
+        next.map(|(index, replica)| Unfinished { index, replica })
+    }
+
+    /// Copies up to a batch of `pages` to `target`. No write to them may be under way.
+    pub(crate) fn copy(
+        &self,
+        target: &Unfinished,
+        pages: &[Page],
+        buffer: &mut [PageBuf],
+    ) -> Result<()> {
+        let (view, buffer) = (self.roster.view(), &mut buffer[..pages.len()]);
+        if !view.ticket.segments[target.index].iter().any(|replica| target.is(replica)) {
+            return Err(Error::Unavailable("the replica has been dropped".into()));
+        }
+        self.read_once(pages, buffer)?;
+        let writes: Vec<_> = pages
+            .iter()
+            .zip(&*buffer)
+            .map(|(page, contents)| (target.replica.address(*page), Some(contents)))
+            .collect();
+        view.port(target.replica.brick).request(|link| link.write(self.epoch(), &writes)).map(drop)
+    }
+
+    /// Notes that `target` has been sent every page that is stored.
+    pub(crate) fn finish(&self, target: &Unfinished) {
+        let charge = self.roster.charge.lock();
+        if *charge >= Charge::Shedding {
+            let mut ticket = self.ticket();
+            ticket.segments[target.index]
+                .iter_mut()
+                .for_each(|replica| replica.whole |= target.is(replica));
+            self.roster.replace(ticket);
+        }
+    }
+}

@@ -1,0 +1,124 @@
+//! Segments that are mapped into the guest.
+
+use std::fs;
+use std::os::unix::fs::FileExt;
+
+use harness::{Site, Transport, VmmProcess};
+use images::{Lab, LabKernel, SmallGuest};
+use remote_mem::net::Endpoint;
+use serde_json::json;
+use tests::{
+    Outcome, assert_empty, assert_refused, await_beats, brickvm, churn, eventually, in_lab,
+    process_status, site,
+};
+use vmm::{MemoryState, Mode};
+
+use crate::linux::{assert_log_is_clean, sh};
+
+fn direct_probe(
+    site: &Site,
+    bricks: &[&Endpoint],
+    memory_mib: usize,
+    local_mib: usize,
+) -> Outcome<VmmProcess> {
+    let mut vm = site.vmm()?;
+    vm.api.put(
+        "/remote-memory",
+        json!({ "bricks": bricks, "access": "direct", "local_mib": local_mib }),
+    )?;
+    vm.boot_probe(site, memory_mib, &[], 0)?;
+    vm.probe().verify()?;
+    Ok(vm.probe().fill().map(|()| vm)?)
+}
+
+#[test]
+fn only_the_local_part_of_a_direct_vm_moves() -> Outcome {
+    let site = site()?;
+    let bricks = [site.brick(Transport::Unix, 256)?, site.brick(Transport::Unix, 256)?];
+    for local_mib in [0, 16] {
+        let mut vm = direct_probe(&site, &[&bricks[0].url, &bricks[1].url], 301, local_mib)?;
+        assert!(process_status(&vm, "RssAnon")? >> 10 < local_mib + 16);
+        churn(&mut vm)?;
+        for mode in [Mode::Auto, Mode::Flush, Mode::Handoff] {
+            let mut next = site.vmm()?;
+            let moved = vm.migrate(&next.listen()?, mode)?.bytes_moved;
+            assert!(if local_mib == 0 { moved < 64 << 10 } else { moved < 150 << 20 }, "{moved}");
+            await_beats(&mut next)?;
+            vm = next;
+        }
+        vm.probe().stop()?;
+        vm.probe().verify()?;
+        assert_eq!((vm.memory()?.faults, bricks[0].status()?.leases[0].epoch), (0, 4));
+        assert_refused(
+            vm.api.patch("/remote-memory", json!({ "cache_mib": 64 })),
+            &["mapped directly"],
+        );
+
+        // A probe that starts anew expects zeros.
+        vm.act("Reset")?;
+        vm.probe().ready()?;
+        vm.probe().verify()?;
+        assert!(vm.process.terminate()?.success());
+        bricks.iter().for_each(assert_empty);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_named_file_is_lent_as_zeros_and_never_twice() -> Outcome {
+    let site = site()?;
+    let (url, file) = (site.url(Transport::Unix), site.path("memory"));
+    fs::File::create(&file)?.write_all_at(&vec![7; 8 << 20], 4 << 20)?;
+    let brick = site.brick_with(&url, 256, &["--memory-file", &file.to_string_lossy()])?;
+    assert!(direct_probe(&site, &[&url], 16, 0)?.process.terminate()?.success());
+    let (mut direct, mut paged) =
+        (direct_probe(&site, &[&url], 16, 0)?, site.probe_vm(32, &[&url], 8)?);
+    paged.probe().fill()?;
+    paged.probe().verify()?;
+    assert!(fs::read(&file)?[8 << 20..9 << 20].iter().any(|byte| *byte != 0));
+
+    drop(brick);
+    eventually("it says so", || Ok(direct.memory()?.state == MemoryState::Degraded))?;
+    let again = format!("brick --listen {url} --capacity 256M --memory-file {}", file.display());
+    assert_refused(brickvm(&site, &again), &["a VM still runs on it"]);
+    assert_refused(direct.act("Reset"), &["cannot restart"]);
+    direct.probe().verify()?;
+    assert!(direct.process.terminate()?.success());
+    Ok(())
+}
+
+#[test]
+fn linux_sees_direct_memory_on_huge_pages_as_a_node_without_cpus() -> Outcome {
+    in_lab(
+        || Ok(Lab::get(LabKernel::Current)?),
+        |site| {
+            sh(
+                "echo 64 >/proc/sys/vm/nr_hugepages; mkdir /run/huge; mount -t hugetlbfs none /run/huge",
+            )?;
+            let (guest, url) = (SmallGuest::get()?, site.url(Transport::Unix));
+            let _brick = site.brick_with(&url, 128, &["--memory-file", "/run/huge/brick"])?;
+            let (mut vm, mut next) = (site.vmm()?, site.vmm()?);
+            let boot = json!({ "kernel_image_path": guest.vmlinux, "initrd_path": guest.initrd, "boot_args": "console=ttyS0 quiet" });
+            vm.api.put("/boot-source", boot)?;
+            vm.api.put("/machine-config", json!({ "vcpu_count": 1, "mem_size_mib": 256 }))?;
+            vm.api.put(
+                "/remote-memory",
+                json!({ "bricks": [url], "access": "direct", "local_mib": 128, "distance": 40 }),
+            )?;
+            vm.act("InstanceStart")?;
+            vm.console.expect(SmallGuest::PROMPT)?;
+            let nodes = vm
+                .console
+                .shell("cd /sys/devices/system/node; cat has_cpu has_memory node1/distance")?;
+            assert_eq!(nodes, "0\n0-1\n40 10");
+            vm.console.shell(
+                "mount -t tmpfs -o mpol=bind:1 none /tmp; dd if=/dev/urandom of=/tmp/far bs=1M count=4",
+            )?;
+            assert!(vm.console.shell("grep Shmem: node1/meminfo")?.ends_with(" 4096 kB"));
+            let checksum = vm.console.shell("md5sum /tmp/far")?;
+            vm.migrate(&next.listen()?, Mode::Auto)?;
+            assert_eq!(next.console.shell("md5sum /tmp/far")?, checksum);
+            assert_log_is_clean(&mut next)
+        },
+    )
+}

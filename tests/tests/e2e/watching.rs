@@ -1,0 +1,104 @@
+//! Metrics, `brickvm top` and traces.
+
+use std::fs;
+use std::io::{Read, Write};
+use std::time::Duration;
+
+use harness::{Process, Transport};
+use remote_mem::net::Endpoint;
+use serde_json::json;
+use tests::{Outcome, assert_refused, brickvm, churn, site};
+
+/// The value of the sample whose line starts with `name`.
+fn sample(metrics: &str, name: &str) -> Outcome<f64> {
+    let line = metrics
+        .lines()
+        .find(|line| line.starts_with(name))
+        .ok_or(format!("no {name} in {metrics}"))?;
+    Ok(line.rsplit(' ').next().unwrap_or_default().parse()?)
+}
+
+#[test]
+fn the_metrics_of_a_vmm_and_its_brick_agree_with_what_happened() -> Outcome {
+    let site = site()?;
+    let arguments = "brick --capacity 256M --listen tcp://127.0.0.1:0 --metrics tcp://127.0.0.1:0";
+    let (_brick, mut printed) =
+        Process::spawn(&site, "brick", site.command().args(arguments.split(' ')))?;
+    let (url, scraped): (Endpoint, Endpoint) =
+        (printed.expect("\n")?.parse()?, printed.expect("\n")?.parse()?);
+    let mut vm = site.vmm_with(site.command().args(["--id", r#"a "b" \c"#]))?;
+    assert_eq!(sample(&vm.api.get_text("/metrics")?, r#"brickvm_vm_state{state="idle"}"#)?, 1.0);
+    vm.boot_probe(&site, 64, &[&url], 8)?;
+    vm.probe().fill()?;
+    vm.probe().verify()?;
+
+    let (before, ours, report) = (vm.memory()?, vm.api.get_text("/metrics")?, vm.memory()?);
+    assert_eq!(sample(&ours, r#"brickvm_info{id="a \"b\" \\c""#)?, 1.0);
+    assert_eq!(sample(&ours, r#"brickvm_memory_state{state="healthy"}"#)?, 1.0);
+    let faults = sample(&ours, "brickvm_fault_seconds_count")?;
+    assert!((before.faults as f64..=report.faults as f64).contains(&faults));
+    assert_eq!(sample(&ours, &format!(r#"brickvm_segments{{brick="{url}"}}"#))?, 1.0);
+    assert!(ours.contains("# TYPE brickvm_pages_fetched_total counter"));
+
+    let (mut stream, mut theirs) = (scraped.connect(Duration::from_secs(60))?, String::new());
+    stream.write_all(b"GET /metrics HTTP/1.0\r\n\r\n")?;
+    stream.read_to_string(&mut theirs)?;
+    assert_eq!(sample(&theirs, "brickvm_brick_free_bytes")?, f64::from(128 << 20));
+    assert!(
+        sample(&theirs, "brickvm_lease_pages_read_total")?
+            >= sample(&ours, "brickvm_pages_fetched_total")?
+    );
+    assert!(report.pages_fetched > 10_000 && theirs.contains(r#"name="a \"b\" \\c (pid"#));
+    Ok(())
+}
+
+#[test]
+fn top_shows_the_rate_of_faults_the_cache_and_the_bricks() -> Outcome {
+    let site = site()?;
+    let brick = site.brick(Transport::Unix, 64)?;
+    let mut vm = site.probe_vm(64, &[&brick.url], 8)?;
+    vm.api.patch("/remote-memory", json!({ "policy": "random" }))?;
+    churn(&mut vm)?;
+    let shown = brickvm(&site, &format!("top --api-sock {} --count 2", vm.socket.display()))?;
+    let rates: Vec<_> = shown
+        .lines()
+        .filter_map(|line| line.strip_prefix("faults")?.trim().split('/').next())
+        .collect();
+    assert!(rates.len() == 2 && rates != ["0", "0"], "{shown}");
+    assert!(
+        ["of 8 MiB", "random", &format!("{}: 1 of 1 segments", brick.url)]
+            .iter()
+            .all(|words| shown.contains(words)),
+        "{shown}"
+    );
+    Ok(())
+}
+
+#[test]
+fn a_trace_has_a_line_for_each_fault() -> Outcome {
+    let site = site()?;
+    let (brick, path) = (site.brick(Transport::Unix, 4096)?, site.path("trace.csv"));
+    let mut vm = site.probe_vm(4096, &[&brick.url], 64)?;
+    vm.api.put("/remote-memory/trace", json!({ "path": path }))?;
+    assert_refused(vm.api.put("/remote-memory/trace", json!({ "path": path })), &["File exists"]);
+    vm.probe().sweep(2000, false)?;
+    vm.api.delete("/remote-memory/trace")?;
+
+    let text = fs::read_to_string(path)?;
+    let rows: Vec<Vec<_>> = text.lines().map(|line| line.split(',').collect()).collect();
+    assert_eq!(rows[0], ["fault", "time_ns", "address", "latency_ns"]);
+    let first: usize = rows[1][0].parse()?;
+    assert!(
+        rows.len() > 2000
+            && (first..).zip(&rows[1..]).all(|(number, row)| row[0] == number.to_string())
+    );
+    let addresses = rows[1..]
+        .iter()
+        .map(|row| u64::from_str_radix(&row[2][2..], 16))
+        .collect::<Result<Vec<_>, _>>()?;
+    assert!(
+        addresses.iter().any(|at| *at >= 4 << 30)
+            && !addresses.iter().any(|at| (3 << 30..4 << 30).contains(at))
+    );
+    Ok(())
+}

@@ -1,0 +1,136 @@
+//! What users are told of a VM's remote memory.
+
+use remote_mem::net::Endpoint;
+use remote_mem::{Health, Holding, PAGE_SIZE};
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use super::Remote;
+use crate::RemoteMemory;
+
+/// Whether a guest's pages can be had.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum MemoryState {
+    /// All of them can.
+    Healthy,
+    /// All of them can, but a brick has failed, or some have fewer copies than they should.
+    Degraded,
+    /// Some cannot for now. The guest waits for them, and goes on when it can.
+    Stalled,
+    /// Some never will.
+    Lost,
+}
+
+impl MemoryState {
+    fn of(health: &Health) -> Self {
+        match health {
+            Health::Healthy => Self::Healthy,
+            Health::Degraded(_) => Self::Degraded,
+            Health::Lost(_) => Self::Lost,
+            _ => Self::Stalled,
+        }
+    }
+}
+
+/// What a VM has on one brick.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[non_exhaustive]
+pub struct BrickReport {
+    /// The brick.
+    #[schema(value_type = String)]
+    pub url: Endpoint,
+    /// Whether it answers.
+    pub state: MemoryState,
+    /// The segments of which it has a whole copy.
+    pub segments: usize,
+    /// Those that are being copied to it.
+    pub building: usize,
+    /// Whether its segments are being moved off it. It leaves the list once they have been.
+    pub draining: bool,
+}
+
+impl From<Holding> for BrickReport {
+    fn from(Holding { url, segments, building, draining, health, .. }: Holding) -> Self {
+        Self { url, state: MemoryState::of(&health), segments, building, draining }
+    }
+}
+
+/// The pager's share of each fault, in microseconds: from seeing it until the page is mapped.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "the names say it")]
+pub struct FaultTimes {
+    pub mean: f64,
+    pub p50: f64,
+    pub p99: f64,
+    pub max: f64,
+}
+
+/// How a VM's remote memory is faring. The counts start when the VM comes to this VMM.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[non_exhaustive]
+pub struct MemoryReport {
+    /// Its settings.
+    #[serde(flatten)]
+    pub settings: RemoteMemory,
+    /// Whether its pages can be had.
+    pub state: MemoryState,
+    /// If not, why.
+    pub cause: Option<String>,
+    /// What its bricks list it as.
+    pub lease: Option<String>,
+    /// Segments of 128 MiB that it holds, not counting their copies.
+    pub segments: usize,
+    /// Where they are.
+    pub placement: Vec<BrickReport>,
+    /// Guest RAM in this host's cache.
+    pub resident_mib: usize,
+    /// Of that, what differed from the bricks when background cleaning last looked.
+    pub dirty_mib: usize,
+    /// Guest RAM on the bricks.
+    pub stored_mib: usize,
+    /// Faults served.
+    pub faults: u64,
+    /// How long they took.
+    pub fault_us: FaultTimes,
+    /// Pages fetched for faults, prefetched ones included.
+    pub pages_fetched: usize,
+    /// Pages that have left the cache.
+    pub pages_evicted: usize,
+    /// Pages sent to bricks.
+    pub pages_written: usize,
+    /// Pages copied from brick to brick, to rebuild a replica or to drain a brick.
+    pub pages_copied: usize,
+}
+
+impl MemoryReport {
+    /// Without a `remote`, the report of a VM that has not started.
+    pub(crate) fn new(settings: RemoteMemory, remote: Option<&Remote>) -> Self {
+        let (health, lease) =
+            (remote.map_or(Health::Healthy, Remote::health), remote.map(Remote::lease));
+        let counted =
+            remote.and_then(Remote::pager).map(|pager| pager.statistics()).unwrap_or_default();
+        let mib = |pages: usize| (pages * PAGE_SIZE).div_ceil(1 << 20);
+        let times = [counted.fault_mean, counted.fault_p50, counted.fault_p99, counted.fault_max];
+        let [mean, p50, p99, max] = times.map(|time| time.as_nanos() as f64 / 1e3);
+        Self {
+            settings,
+            state: MemoryState::of(&health),
+            cause: health.cause().map(str::to_owned),
+            lease: lease.map(|lease| lease.id().to_string()),
+            segments: lease.map_or(0, |lease| lease.segments()),
+            placement: lease.iter().flat_map(|lease| lease.holdings()).map(Into::into).collect(),
+            resident_mib: mib(counted.resident),
+            dirty_mib: mib(counted.dirty),
+            stored_mib: mib(counted.stored),
+            faults: counted.faults,
+            fault_us: FaultTimes { mean, p50, p99, max },
+            pages_fetched: counted.fetched,
+            pages_evicted: counted.evicted,
+            pages_written: counted.written,
+            pages_copied: counted.copied,
+        }
+    }
+}
