@@ -1,6 +1,7 @@
 //! Keeps one brick of a lease connected, and the lease on it alive. Once the brick has been dropped,
 //! it gives that brick's segments back.
 
+use std::io;
 use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
@@ -9,8 +10,8 @@ use super::BrickClient;
 use super::roster::{Charge, Roster};
 use super::ticket::Lender;
 use crate::link::{
-    BulkLink, Demand, DemandLink, Pacer, Port, RdmaBulk, RdmaDemand, RdmaEnd, SharedLink,
-    StreamLink,
+    BulkLink, Demand, DemandLink, LinkError, Pacer, Port, RdmaBulk, RdmaDemand, RdmaEnd,
+    SharedLink, StreamLink,
 };
 use crate::net::{Endpoint, Socket};
 use crate::protocol::{Answer, Attached, Opening, Refusal};
@@ -57,21 +58,21 @@ impl Keeper {
         };
         self.port.connect(Demand { link, pacer: Pacer::new(answer.shaping) }, || {
             let (socket, answer, end) = self.attach(Channel::Bulk)?;
-            Ok(BulkLink::new(socket, answer.shaping).with_rdma(end.map(RdmaBulk::new)))
-        })?;
-        self.assert_ownership()
+            let mut link = BulkLink::new(socket, answer.shaping).with_rdma(end.map(RdmaBulk::new));
+            // Before anyone else has the link, whose request would be refused and end it.
+            let asserted = self.assert_ownership(&mut link);
+            asserted.map(|()| link).map_err(|error| self.client().wire(io::Error::other(error)))
+        })
     }
 
     /// The heartbeat. It also fences the former owner off a brick that missed the hand-over.
-    fn assert_ownership(&self) -> Result<()> {
-        self.port.request(|link| {
-            let (epoch, version) =
-                (*self.roster.epoch.lock(), self.roster.view.read().ticket.version);
-            let deposed = link.claim(epoch, version)? != epoch;
-            let cause = || format!("the brick at {}: {}", self.lender.url, Refusal::Stale);
-            self.port.set_loss(deposed.then(cause));
-            Ok(())
-        })
+    fn assert_ownership(&self, link: &mut BulkLink) -> std::result::Result<(), LinkError> {
+        let epoch = *self.roster.epoch.lock();
+        let version = self.roster.view.read().ticket.version;
+        let deposed = link.claim(epoch, version)? != epoch;
+        let cause = || format!("the brick at {}: {}", self.lender.url, Refusal::Stale);
+        self.port.set_loss(deposed.then(cause));
+        Ok(())
     }
 
     pub(super) fn start(self) -> Result<()> {
@@ -94,7 +95,8 @@ impl Keeper {
             if !self.port.is_sound() {
                 self.roster.raise_alarm();
             }
-            match if broken { self.connect() } else { self.assert_ownership() } {
+            let heartbeat = || self.port.request(|link| self.assert_ownership(link));
+            match if broken { self.connect() } else { heartbeat() } {
                 Ok(()) | Err(Error::Unavailable(_)) => {}
                 Err(Error::Refused { cause: Refusal::Other(cause), .. }) => {
                     self.port.set_failure(cause)

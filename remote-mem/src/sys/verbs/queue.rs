@@ -111,9 +111,10 @@ impl Queue {
         (attributes.rq_psn, attributes.sq_psn) = (peer.sequence, ours.sequence);
         (attributes.max_dest_rd_atomic, attributes.max_rd_atomic) =
             (ours.reads, peer.reads.min(ours.reads));
-        // Each of 8 tries lasts 4.096 µs times 2 to this power: 67 ms for the usual 10 s.
+        // Each try lasts 4.096 µs times 2 to this power: 67 ms for the usual 10 s. Soft-RoCE takes 7
+        // retries to mean no end of them.
         let power = (timeout.as_micros() / 512).clamp(1 << 14, 1 << 20).ilog2();
-        (attributes.timeout, attributes.retry_cnt) = (power.try_into().expect("it is small"), 7);
+        (attributes.timeout, attributes.retry_cnt) = (power.try_into().expect("it is small"), 6);
         self.advance(&mut attributes, ffi::RECEIVING)?;
         self.advance(&mut attributes, ffi::SENDING)
     }
