@@ -9,6 +9,7 @@ use anyhow::{Context, Result, ensure};
 use clap::Args;
 use harness::{Site, Transport};
 use images::Pattern;
+use nix::sys::prctl;
 use remote_mem::PAGE_SIZE;
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -179,7 +180,14 @@ impl Bench {
         log::info!("a working set that fits");
         let (brick, span) =
             (self.site.brick(Transport::Unix, Subject::memory_mib(self.mib))?, pages(self.mib));
-        let mut local = Subject::new(&self.site, self.mib, &Value::Null)?;
+        let local = |huge_pages: bool| {
+            // A child inherits this.
+            prctl::set_thp_disable(!huge_pages)?;
+            let subject = Subject::new(&self.site, self.mib, &Value::Null);
+            prctl::set_thp_disable(false).map(|()| subject)?
+        };
+        let mut baselines =
+            [("local RAM", local(true)?), ("local RAM without huge pages", local(false)?)];
         for (name, remote) in [
             ("within the cache", json!({ "bricks": [brick.url], "cache_mib": self.mib * 3 / 4 })),
             ("by direct access", json!({ "bricks": [brick.url], "access": "direct" })),
@@ -190,8 +198,10 @@ impl Bench {
                     subject.measure(&Pattern::Uniform.over(span / 2), 8 * span as u64)?.cycles,
                 )
             };
-            let ratio = self.median_of(|| Ok(cycles(&mut subject)? / cycles(&mut local)?))?;
-            self.note(format!("time of random accesses {name}"), "local RAM", ratio);
+            for (baseline, local) in &mut baselines {
+                let ratio = self.median_of(|| Ok(cycles(&mut subject)? / cycles(local)?))?;
+                self.note(format!("time of random accesses {name}"), baseline, ratio);
+            }
             subject.vm.process.terminate()?;
         }
         Ok(())
@@ -203,7 +213,7 @@ impl Bench {
         let remote = json!({ "bricks": [brick.url], "cache_mib": 8 });
         let subjects = (0..NEIGHBOURS).map(|_| Subject::new(&self.site, 64, &remote));
         let mut subjects = subjects.collect::<Result<Vec<_>>>()?;
-        for Subject { vm } in &mut subjects {
+        for Subject { vm, .. } in &mut subjects {
             vm.probe().visit(&Pattern::Uniform.over(pages(64)), 0..u64::MAX)?;
             vm.set_paused(false)?;
         }

@@ -11,6 +11,8 @@ const OWN_MIB: usize = 8;
 /// It is paused between its turns, because an idle probe spins.
 pub(super) struct Subject {
     pub(super) vm: VmmProcess,
+    /// Its accesses so far. None is made twice, or a policy would know what is coming.
+    steps: u64,
 }
 
 pub(super) struct Cost {
@@ -32,7 +34,7 @@ impl Subject {
         }
         vm.boot_probe(site, Self::memory_mib(span_mib), &[], 0)?;
         vm.probe().fill()?;
-        Ok(vm.set_paused(true).map(|()| Self { vm })?)
+        Ok(vm.set_paused(true).map(|()| Self { vm, steps: 0 })?)
     }
 
     pub(super) fn change(&self, settings: Value) -> Result<()> {
@@ -45,11 +47,13 @@ impl Subject {
 
     /// Makes twice so many accesses, and returns the cost of the second half.
     pub(super) fn measure(&mut self, accesses: &Accesses, count: u64) -> Result<Cost> {
+        let first = self.steps;
+        self.steps += 2 * count;
         self.vm.set_paused(false)?;
-        self.vm.probe().visit(accesses, 0..count)?;
+        self.vm.probe().visit(accesses, first..first + count)?;
         self.vm.probe().visited()?;
         let before = self.fetched();
-        self.vm.probe().visit(accesses, count..2 * count)?;
+        self.vm.probe().visit(accesses, first + count..self.steps)?;
         let cycles = self.vm.probe().visited()? as f64;
         self.vm.set_paused(true)?;
         Ok(Cost { cycles, fetched: self.fetched() - before })

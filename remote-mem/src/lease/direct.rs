@@ -1,5 +1,11 @@
 //! Direct access: a lease's segments as part of a region, with no pager between.
 
+use std::sync::Arc;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use nix::errno::Errno;
+
 use super::Lease;
 use crate::link::receive_file;
 use crate::page::SEGMENT_PAGES;
@@ -35,6 +41,36 @@ impl Lease {
             }
         }
         Ok(())
+    }
+
+    /// Turns the mapped memory of `region` into huge pages as it comes into use, in the background.
+    /// Linux does that by itself for private memory, but as it is usually set up, not for shared.
+    pub fn gather_huge_pages(&self, region: &Arc<Region>) -> Result<()> {
+        let mut left: Vec<_> = region.shared_pieces().collect();
+        let (region, roster) = (Arc::downgrade(region), self.roster.clone());
+        let gather = move || {
+            let mut pause = Duration::ZERO;
+            while !left.is_empty() && !roster.is_disconnected() {
+                thread::sleep(pause);
+                let (start, mut collapsing) = (Instant::now(), Duration::ZERO);
+                left.retain(|piece| {
+                    let Some(region) = region.upgrade().filter(|_| !roster.is_disconnected())
+                    else {
+                        return false;
+                    };
+                    if !region.is_in_use(piece.clone()) {
+                        return true;
+                    }
+                    let start = Instant::now();
+                    let outcome = region.collapse(piece.clone());
+                    collapsing += start.elapsed();
+                    outcome == Err(Errno::EAGAIN)
+                });
+                // Looking takes a hundredth of a core at most.
+                pause = Duration::from_millis(500).max((start.elapsed() - collapsing) * 100);
+            }
+        };
+        crate::spawn("huge-pages", gather).map(drop)
     }
 
     /// Makes every page zeros. It is for a lease that is mapped; a pager has its own `discard`.

@@ -14,6 +14,8 @@ use crate::page::MAX_PAGES;
 use crate::{Error, PAGE_SIZE, Page, PageBuf, Result};
 
 const HUGE_PAGE: usize = 2 << 20;
+const HUGE_PAGES: usize = HUGE_PAGE / PAGE_SIZE;
+const MADV_COLLAPSE: i32 = 25;
 
 /// Memory that starts as zeros. Others (a guest, the kernel) may change it at any time, so it is
 /// reached by copying or through raw pointers, never by reference.
@@ -100,6 +102,24 @@ impl Region {
     /// Asks for huge pages, which suit memory that is not paged. The kernel need not have them.
     pub fn prefer_huge_pages(&self) {
         let _ = self.advise(0..self.pages(), libc::MADV_HUGEPAGE);
+    }
+
+    /// The shared pages, in pieces that could each be one huge page.
+    pub(crate) fn shared_pieces(&self) -> impl Iterator<Item = Range<usize>> {
+        let starts = (self.private_pages..self.pages).step_by(HUGE_PAGES);
+        starts.map(|start| start..start + HUGE_PAGES).filter(|piece| piece.end <= self.pages)
+    }
+
+    /// Whether the first page of `piece` takes RAM, in any process.
+    pub(crate) fn is_in_use(&self, piece: Range<usize>) -> bool {
+        let (start, mut found) = (self.as_ptr().with_addr(self.addresses(piece).start).cast(), 0);
+        // SAFETY: it writes one byte for the one page.
+        unsafe { libc::mincore(start, PAGE_SIZE, &raw mut found) == 0 && found & 1 != 0 }
+    }
+
+    /// Makes `piece` one huge page, with the same contents.
+    pub(crate) fn collapse(&self, piece: Range<usize>) -> nix::Result<()> {
+        self.advise(piece, MADV_COLLAPSE)
     }
 
     /// Frees private `pages`. They read as zeros again, or in a paged region they fault.

@@ -41,7 +41,7 @@ fn migrations_are_timed_beside_qemu_s() -> Outcome {
 #[test]
 fn the_cache_is_measured_against_its_baselines() -> Outcome {
     let (_, results) = bench("cache --memory 64M --runs 1")?;
-    for (list, figure, count) in [("ratios", "ratio", 15), ("slowdowns", "slowdown", 20)] {
+    for (list, figure, count) in [("ratios", "ratio", 17), ("slowdowns", "slowdown", 20)] {
         let rows = results[list].as_array().ok_or("no rows")?;
         assert!(
             rows.len() == count && rows.iter().all(|row| row[figure].as_f64() > Some(0.0)),

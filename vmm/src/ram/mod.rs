@@ -93,8 +93,9 @@ impl Ram {
             let mapped = lease.map_into(&mut region, Page::new(local / PAGE_SIZE));
             region.prefer_huge_pages();
             // If the mapping has failed, dropping this gives a new lease back.
-            let ram = ram(region.into(), Some(Remote::Direct(lease.into())));
-            return Ok(mapped.map(|()| ram)?);
+            let (region, lease) = (Arc::new(region), Arc::new(lease));
+            let ram = ram(region.clone(), Some(Remote::Direct(lease.clone())));
+            return Ok(mapped.and_then(|()| lease.gather_huge_pages(&region)).map(|()| ram)?);
         }
         let (region, launch) = (Arc::new(region), if is_new { Pager::start } else { Pager::join });
         let pager = launch(region.clone(), lease, wanted.pager_settings())?;
