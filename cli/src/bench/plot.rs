@@ -15,6 +15,8 @@ const COLOURS: [RGBColor; 6] = [
 ];
 const CHART: (u32, u32) = (440, 380);
 const LEGEND: u32 = 36;
+/// Leaves the legend room under a single chart.
+const MIN_WIDTH: u32 = 640;
 
 pub(super) struct Chart {
     pub(super) title: String,
@@ -28,7 +30,7 @@ pub(super) struct Chart {
 pub(super) fn draw(charts: &[Chart]) -> Result<String> {
     let mut svg = String::new();
     {
-        let width = CHART.0 * u32::try_from(charts.len())?;
+        let width = (CHART.0 * u32::try_from(charts.len())?).max(MIN_WIDTH);
         let canvas =
             SVGBackend::with_string(&mut svg, (width, CHART.1 + LEGEND)).into_drawing_area();
         canvas.fill(&WHITE)?;

@@ -35,6 +35,14 @@ impl Brick {
         self.ledger.each_loan(loan::Loan::hang_up);
     }
 
+    /// Answers nothing of the lease of `owner` during `work`.
+    pub(crate) fn holding_up(&self, owner: Epoch, work: impl FnOnce()) {
+        let work = std::cell::Cell::new(Some(work));
+        self.ledger.each_loan(|loan| {
+            loan.change_memory(owner, |_| Ok(work.take().map(|work| work()))).map(drop).unwrap()
+        });
+    }
+
     fn client(&self) -> BrickClient {
         BrickClient::new(self.url(), TIMEOUT)
     }

@@ -58,6 +58,8 @@ impl Keeper {
         };
         self.port.connect(Demand { link, pacer: Pacer::new(answer.shaping) }, || {
             let (socket, answer, end) = self.attach(Channel::Bulk)?;
+            // A write to a silent peer waits twice: it first returns with the part that was buffered.
+            socket.set_write_timeout(Some(self.roster.patience() / 2)).map_err(wire)?;
             let mut link = BulkLink::new(socket, answer.shaping).with_rdma(end.map(RdmaBulk::new));
             // Before anyone else has the link, whose request would be refused and end it.
             let asserted = self.assert_ownership(&mut link);

@@ -57,3 +57,25 @@ impl DemandLink for StreamLink {
         (self.end - self.start < REPLY).then(|| self.socket.as_fd())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+
+    use socket2::{Domain, Type};
+
+    use super::*;
+
+    #[test]
+    fn nobody_is_told_to_wait_for_a_page_that_has_been_read_ahead() {
+        let ((ours, mut theirs), epoch) =
+            (Socket::pair(Domain::UNIX, Type::STREAM, None).unwrap(), Epoch::first());
+        let mut link = StreamLink::new(ours).unwrap();
+        let reply = [Header::new(code::OK, 1, 0, epoch).as_bytes(), &[7; PAGE_SIZE]].concat();
+        theirs.write_all(&reply.repeat(2)).unwrap();
+        for must_wait in [false, true] {
+            assert_eq!(link.receive(epoch, Address(0)).unwrap(), Some(&[7; PAGE_SIZE]));
+            assert_eq!(link.signal().is_some(), must_wait);
+        }
+    }
+}

@@ -234,6 +234,50 @@ fn a_discard_wins_over_a_fetch_at_every_step_of_it() {
 }
 
 #[test]
+fn the_faults_of_several_threads_are_in_flight_at_once() {
+    let (stepped, pages) = (Stepped::new(), [0, 100, 300, 700]);
+    let mut handler = FaultHandler::new(&stepped.pager.cache);
+    stepped.pager.preload(Page(0), &vec![contents(5); 1024]).unwrap();
+    let read_all = |region: &Region| {
+        thread::scope(|scope| {
+            pages.map(|page| scope.spawn(move || read(region, page))).map(|it| it.join().unwrap())
+        })
+    };
+    let ask_for_all = |handler: &mut FaultHandler| {
+        stepped.brick.holding_up(stepped.pager.lease().epoch(), || {
+            eventually("all are asked for", || {
+                !handler.step()
+                    && pages.iter().all(|page| stepped.phase(*page) == Some(Phase::Filling))
+            });
+        });
+    };
+    assert_eq!(stepped.during(&mut handler, read_all, ask_for_all), [5; 4]);
+}
+
+#[test]
+fn a_policy_of_one_s_own_takes_over_the_resident_pages() {
+    struct Newest(Vec<u32>);
+    impl Replacement for Newest {
+        fn resize(&mut self, _: usize) {}
+        fn admit(&mut self, slot: u32, _: Admission) {
+            self.0.push(slot);
+        }
+        fn remove(&mut self, slot: u32) {
+            self.0.retain(|other| *other != slot);
+        }
+        fn victim(&mut self) -> Option<u32> {
+            self.0.pop()
+        }
+    }
+    let stepped = Stepped::new();
+    let mut handler = FaultHandler::new(&stepped.pager.cache);
+    stepped.during(&mut handler, |region| [50, 900, 400].map(|page| read(region, page)), |_| ());
+    stepped.pager.set_replacement(Box::new(Newest(Vec::new())));
+    let table = &mut stepped.pager.cache.state.lock().table;
+    assert!(std::iter::from_fn(|| table.next_victim()).eq([400, 900, 50].map(Page)));
+}
+
+#[test]
 fn a_page_whose_write_back_failed_is_kept_and_sent_again() {
     let stepped = Stepped::new();
     let mut handler = FaultHandler::new(&stepped.pager.cache);

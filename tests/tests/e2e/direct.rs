@@ -114,7 +114,11 @@ fn linux_sees_direct_memory_on_huge_pages_as_a_node_without_cpus() -> Outcome {
             vm.console.shell(
                 "mount -t tmpfs -o mpol=bind:1 none /tmp; dd if=/dev/urandom of=/tmp/far bs=1M count=4",
             )?;
-            assert!(vm.console.shell("grep Shmem: node1/meminfo")?.ends_with(" 4096 kB"));
+            assert!(
+                vm.console
+                    .shell("cat /proc/sys/vm/stat_refresh; grep Shmem: node1/meminfo")?
+                    .ends_with(" 4096 kB")
+            );
             let checksum = vm.console.shell("md5sum /tmp/far")?;
             vm.migrate(&next.listen()?, Mode::Auto)?;
             assert_eq!(next.console.shell("md5sum /tmp/far")?, checksum);
