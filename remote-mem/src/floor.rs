@@ -42,12 +42,12 @@ impl Floor {
             while !stopped.load(Ordering::Relaxed) {
                 let mut idle = true;
                 region.faults(|page| {
-                    store.serve(&region, page, &patience).expect("loopback works");
+                    store.serve(&region, page, &mut patience).expect("loopback works");
                     patience.worked();
                     idle = false;
                 });
                 if idle {
-                    wait(region.fault_signal(), &patience);
+                    wait(region.fault_signal(), &mut patience);
                 }
             }
         })?;
@@ -62,7 +62,7 @@ impl Drop for Floor {
     }
 }
 
-fn wait(signal: BorrowedFd, patience: &Patience) {
+fn wait(signal: BorrowedFd, patience: &mut Patience) {
     if !patience.spin() {
         let _ = poll(&mut [PollFd::new(signal, PollFlags::POLLIN)], 100_u8);
     }
@@ -92,7 +92,7 @@ impl Store {
         Ok(Self::Tcp(client, Box::new([[0; PAGE_SIZE]])))
     }
 
-    fn serve(&mut self, region: &Region, page: Page, patience: &Patience) -> io::Result<()> {
+    fn serve(&mut self, region: &Region, page: Page, patience: &mut Patience) -> io::Result<()> {
         match self {
             Self::Local(store) => region.fill(page, &store[page.index()..=page.index()]),
             Self::Tcp(stream, buffer) => {

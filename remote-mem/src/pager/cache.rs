@@ -30,8 +30,6 @@ pub(super) struct Cache {
     pub(super) relief: Condvar,
     pub(super) counters: Counters,
     pub(super) stopping: AtomicBool,
-    /// Whether the fault thread is awake.
-    pub(super) spinning: AtomicBool,
     digest_key: highway::Key,
 }
 
@@ -79,26 +77,12 @@ impl Cache {
             relief: Condvar::new(),
             counters: Counters::new(),
             stopping: AtomicBool::new(false),
-            spinning: AtomicBool::new(false),
             digest_key: highway::Key(random()),
         }
     }
 
     pub(super) fn is_stopping(&self) -> bool {
         self.stopping.load(Ordering::Relaxed)
-    }
-
-    /// Lets the fault thread have a turn, should it be spinning on the caller's core: a whole batch
-    /// of evictions takes as long as dozens of faults. On a busy core that may cost a time slice, so
-    /// it is not done when anyone could soon be waiting for the batch.
-    pub(super) fn give_way(&self) {
-        let state = self.state.lock();
-        let unhurried =
-            state.evicting && !state.departing && !state.table.is_short_of(state.batch());
-        drop(state);
-        if unhurried && self.spinning.load(Ordering::Relaxed) {
-            std::thread::yield_now();
-        }
     }
 
     /// `None` for a page of zeros.

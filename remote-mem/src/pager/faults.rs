@@ -3,7 +3,6 @@
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::time::Instant;
 
 use nix::poll::{PollFd, PollFlags, ppoll};
@@ -45,9 +44,7 @@ impl<'a> FaultHandler<'a> {
             if self.step() {
                 patience.worked();
             } else if !patience.spin() {
-                self.cache.spinning.store(false, Ordering::Relaxed);
                 self.block();
-                self.cache.spinning.store(true, Ordering::Relaxed);
             }
         }
     }

@@ -39,8 +39,7 @@ pub(super) struct Survey {
 
 /// Sends those of `pages` that differ from their stored copies. Returns the bytes sent.
 pub(super) fn store(cache: &Cache, pages: &[Page], contents: &[PageBuf]) -> Result<usize> {
-    let digests = contents.chunks(16).inspect(|_| cache.give_way()).flatten();
-    let digests = digests.map(|contents| (contents, cache.digest(contents)));
+    let digests = contents.iter().map(|contents| (contents, cache.digest(contents)));
     let mut writes: Vec<_> = pages.iter().copied().zip(digests).collect();
     let mut state = cache.state.lock();
     writes.retain(|&(page, (_, digest))| state.table.begin_write(page, digest));
@@ -102,7 +101,6 @@ impl Writer {
         drop(state);
         victims.sort_unstable();
         for run in page::runs(&victims) {
-            self.cache.give_way();
             self.staging.take(run, |pinned| {
                 let mut state = self.cache.state.lock();
                 state.table.abort_eviction(pinned);
