@@ -3,13 +3,17 @@
 use std::fs::{self, File};
 use std::path::PathBuf;
 use std::process::{Child, Command, ExitStatus, Stdio};
+use std::time::{Duration, Instant};
 
 use images::Console;
 use nix::sys::signal::{Signal, kill};
-use nix::sys::wait::{Id, WaitPidFlag, waitid};
+use nix::sys::wait::{Id, WaitPidFlag, WaitStatus, waitid};
 use nix::unistd::Pid;
 
 use crate::{Error, Result, Site, wait_until};
+
+/// Time enough for every thread that can stop to do so.
+const STOP_TIME: Duration = Duration::from_secs(1);
 
 /// A child process. Its standard error goes to a log.
 pub struct Process {
@@ -45,12 +49,18 @@ impl Process {
         fs::read_to_string(&self.log).unwrap_or_default()
     }
 
-    /// Sends `signal`, unless it has exited. After `SIGSTOP`, it waits until every thread has stopped.
+    /// Sends `signal`, unless it has exited. After `SIGSTOP`, it waits for its threads to stop.
     pub fn signal(&mut self, signal: Signal) {
         let pid = Pid::from_raw(self.id().cast_signed());
         if self.check_alive().is_ok() && kill(pid, signal).is_ok() && signal == Signal::SIGSTOP {
             let events = WaitPidFlag::WSTOPPED | WaitPidFlag::WEXITED | WaitPidFlag::WNOWAIT;
-            let _ = waitid(Id::Pid(pid), events);
+            // A vCPU that waits in the kernel for a page of its stopped pager never stops itself.
+            let (events, start) = (events | WaitPidFlag::WNOHANG, Instant::now());
+            while waitid(Id::Pid(pid), events) == Ok(WaitStatus::StillAlive)
+                && start.elapsed() < STOP_TIME
+            {
+                std::thread::sleep(Duration::from_millis(1));
+            }
         }
     }
 
