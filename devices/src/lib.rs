@@ -4,6 +4,7 @@
 //! |---|---|
 //! | `lifecycle` | What every device can do: pause, resume, save and restore |
 //! | `bus` | Finds the device at a port or address |
+//! | `marks` | Which pages devices have written |
 //! | `worker` | A device's own thread, so that one device's page fault holds up no other |
 //! | `legacy` | The serial port, the real-time clock and ACPI's power registers |
 //! | `pci` | Configuration space and MSI-X |
@@ -14,6 +15,7 @@ mod bus;
 mod host;
 mod legacy;
 mod lifecycle;
+mod marks;
 mod pci;
 #[cfg(test)]
 mod rig;
@@ -21,18 +23,18 @@ mod virtio;
 mod worker;
 
 use vm_memory::GuestMemoryMmap;
-use vm_memory::bitmap::AtomicBitmap;
 use vmm_sys_util::eventfd::EventFd;
 
 pub use bus::{Bus, BusDevice};
 pub use host::{Disk, HostError, Tap};
 pub use legacy::{Console, Power, ResetPort, Rtc, Serial};
 pub use lifecycle::{Device, State, StateError};
+pub use marks::WriteMarks;
 pub use pci::{PciBus, PciFunction, PciWindow};
 pub use virtio::{Block, Entropy, Net, VirtioDevice, VirtioPci};
 
 /// Guest RAM. Its bitmap records what devices write, which KVM's dirty log does not see.
-pub type Memory = GuestMemoryMmap<AtomicBitmap>;
+pub type Memory = GuestMemoryMmap<WriteMarks>;
 
 /// What a guest asks of its power supply.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -7,6 +7,8 @@ use zerocopy::IntoBytes;
 
 use crate::Page;
 
+const BLOCK: usize = 32;
+
 /// One bit for each page of a region.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct PageSet(Vec<u64>);
@@ -46,8 +48,11 @@ impl PageSet {
 
     /// Its pages, in ascending order.
     pub fn iter(&self) -> impl Iterator<Item = Page> {
-        let words = self.0.iter().enumerate().filter(|(_, word)| **word != 0);
-        words.flat_map(|(index, &word)| {
+        // Most sets are nearly empty, and a block of words is passed over as fast as one.
+        let blocks = self.0.chunks(BLOCK).zip((0..).step_by(BLOCK));
+        let blocks = blocks.filter(|(block, _)| block.iter().fold(0, |any, word| any | word) != 0);
+        let words = blocks.flat_map(|(block, first)| (first..).zip(block));
+        words.filter(|(_, word)| **word != 0).flat_map(|(index, &word)| {
             let without_lowest = |rest: &u64| Some(rest & (rest - 1)).filter(|rest| *rest != 0);
             std::iter::successors(Some(word), without_lowest)
                 .map(move |rest| Page::new(index * 64 + rest.trailing_zeros() as usize))

@@ -11,15 +11,17 @@ mod tests;
 use std::io;
 use std::os::fd::RawFd;
 
-use vm_memory::bitmap::{AtomicBitmap, BS};
+use vm_memory::bitmap::BS;
 
 pub use block::Block;
 pub use entropy::Entropy;
 pub use net::Net;
 pub use pci::VirtioPci;
 
-type Reader<'a> = virtio_queue::Reader<'a, BS<'a, AtomicBitmap>>;
-type Writer<'a> = virtio_queue::Writer<'a, BS<'a, AtomicBitmap>>;
+use crate::WriteMarks;
+
+type Reader<'a> = virtio_queue::Reader<'a, BS<'a, WriteMarks>>;
+type Writer<'a> = virtio_queue::Writer<'a, BS<'a, WriteMarks>>;
 
 /// What a kind of device adds to the queues. All the state that it has follows from `activate`.
 pub trait VirtioDevice: Send + 'static {

@@ -32,13 +32,13 @@ pub(crate) struct DirtyLog(pub(crate) Arc<Vm>);
 
 impl WriteLog for DirtyLog {
     fn collect(&self, written: &mut PageSet) -> io::Result<()> {
-        let mut words = written.words_mut().iter_mut();
+        let mut words = written.words_mut();
         for (slot, range) in (0..).zip(self.0.memory.iter()) {
+            let these =
+                words.split_off_mut(..range.size() / PAGE_SIZE / 64).expect("the set covers RAM");
             let by_guest = self.0.fd.get_dirty_log(slot, range.size())?;
-            let by_devices = (**range).bitmap().get_and_reset();
-            for ((guest, devices), word) in by_guest.iter().zip(by_devices).zip(&mut words) {
-                *word |= guest | devices;
-            }
+            these.iter_mut().zip(by_guest).for_each(|(word, guest)| *word |= guest);
+            (**range).bitmap().drain_into(these);
         }
         Ok(())
     }

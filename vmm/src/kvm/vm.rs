@@ -1,15 +1,14 @@
 //! The VM: its memory slots, its interrupt controllers, and the guest's request to stop.
 
-use std::num::NonZeroUsize;
 use std::sync::Arc;
 
-use devices::{Chipset, Memory, PowerRequest};
+use devices::{Chipset, Memory, PowerRequest, WriteMarks};
 use kvm_bindings::{KVM_MEM_LOG_DIRTY_PAGES, kvm_msi, kvm_userspace_memory_region};
 use kvm_ioctls::{IoEventAddress, Kvm, NoDatamatch, VmFd};
 use parking_lot::Mutex;
 use remote_mem::{PAGE_SIZE, Region};
 use serde::{Deserialize, Serialize};
-use vm_memory::bitmap::AtomicBitmap;
+use vm_memory::bitmap::NewBitmap;
 use vm_memory::mmap::MmapRegionBuilder;
 use vm_memory::{GuestAddress, GuestMemoryBackend, GuestMemoryRegion, GuestRegionMmap};
 use vmm_sys_util::eventfd::EventFd;
@@ -59,10 +58,9 @@ impl Vm {
 
     /// The region, cut into the ranges that the guest sees.
     fn view(region: &Region) -> Memory {
-        let page = NonZeroUsize::new(PAGE_SIZE).expect("it is not 0");
         let mut offset = 0;
         let ranges = x86::ram_ranges(region.pages() * PAGE_SIZE).map(|(start, size)| {
-            let builder = MmapRegionBuilder::new_with_bitmap(size, AtomicBitmap::new(size, page));
+            let builder = MmapRegionBuilder::new_with_bitmap(size, WriteMarks::with_len(size));
             // SAFETY: the ranges add up to the region, which outlives the view: see `Self::memory`.
             let builder = unsafe { builder.with_raw_mmap_pointer(region.as_ptr().add(offset)) };
             offset += size;
