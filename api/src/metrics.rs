@@ -166,11 +166,7 @@ pub(crate) async fn of_vmm(vmm: Monitor) -> Reply {
         &vmm.state(),
         &states,
     );
-    families.plain(
-        "memory_bytes",
-        "The RAM that the guest sees.",
-        vmm.config().memory_mib as f64 * MIB,
-    );
+    families.plain("memory_bytes", "The RAM that the guest sees.", vmm.current_mib() as f64 * MIB);
     vmm.remote_memory().iter().for_each(|memory| families.of_memory(memory));
     let states = [
         (Active, "active"),

@@ -4,7 +4,7 @@
 //! |---|---|
 //! | `vm`, `terminal`, `private_brick` | Being a VMM: `run`, and the idle one of `--api-sock` |
 //! | `brick` | Being a brick, and asking one |
-//! | `status`, `top`, `migrate` | Acting on a VMM |
+//! | `status`, `top`, `migrate`, `resize` | Acting on a VMM |
 //! | `doctor`, `demo`, `guests` | What this host can do, showing it, and images and the lab |
 //! | `bench` | The benchmarks |
 //! | `units`, `signals`, `table` | Sizes as people type them, signals to stop, and tables |
@@ -18,6 +18,7 @@ mod doctor;
 mod guests;
 mod migrate;
 mod private_brick;
+mod resize;
 mod signals;
 mod status;
 mod table;
@@ -62,11 +63,13 @@ enum Command {
     Top(top::Arguments),
     /// Move the VM at --api-sock to another VMM
     Migrate(migrate::Arguments),
+    /// Hold the VM at --api-sock at a size, or let it follow its demand
+    Resize(resize::Arguments),
     /// Tell what this host can do, and how to mend what it cannot
     Doctor,
     /// Boot Debian's kernel on a brick, fill its memory, move it, and check it
     Demo,
-    /// Measure faults, the cache and migrations
+    /// Measure faults, the cache, migrations and elastic sizing
     #[command(subcommand)]
     Bench(bench::Benchmark),
     /// Put a guest's kernel, initrd and disk in a folder
@@ -97,6 +100,7 @@ fn dispatch(Arguments { api_sock, idle, command }: Arguments) -> Result<ExitCode
         Some(Command::Status(status)) => status.run(&api::Client::new(socket()))?,
         Some(Command::Top(top)) => top.run(&api::Client::new(socket()))?,
         Some(Command::Migrate(migrate)) => migrate.run(api::Client::new(socket()))?,
+        Some(Command::Resize(resize)) => resize.run(&api::Client::new(socket()))?,
         Some(Command::Doctor) => doctor::run()?,
         Some(Command::Demo) => demo::run()?,
         Some(Command::Bench(benchmark)) => benchmark.run()?,

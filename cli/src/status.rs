@@ -6,7 +6,7 @@ use anyhow::Result;
 use api::{Client, ClientError};
 use clap::Args;
 use serde_json::{Value, json};
-use vmm::{Access, MemoryReport, MemoryState, MigrationReport, MigrationStatus};
+use vmm::{Access, ElasticReport, MemoryReport, MemoryState, MigrationReport, MigrationStatus};
 
 use crate::table::{self, word};
 
@@ -21,12 +21,10 @@ impl Arguments {
     pub(crate) fn run(self, vmm: &Client) -> Result<()> {
         let (instance, machine): (Value, Value) = (vmm.get("/")?, vmm.get("/machine-config")?);
         let migration: MigrationReport = vmm.get("/migration")?;
-        let memory: Option<MemoryReport> = match vmm.get("/remote-memory") {
-            Err(ClientError::Refused(_)) => None,
-            report => Some(report?),
-        };
+        let memory: Option<MemoryReport> = if_any(vmm.get("/remote-memory"))?;
+        let elastic: Option<ElasticReport> = if_any(vmm.get("/elastic-memory"))?;
         if self.json {
-            let all = json!({ "instance": instance, "machine": machine, "remote_memory": memory, "migration": migration });
+            let all = json!({ "instance": instance, "machine": machine, "remote_memory": memory, "elastic_memory": elastic, "migration": migration });
             return Ok(writeln!(io::stdout(), "{all:#}")?);
         }
 
@@ -37,7 +35,9 @@ impl Arguments {
         if instance["state"] != "Not started" {
             rows.push(("vCPUs", machine["vcpu_count"].to_string()));
             let place = if memory.is_some() { "on bricks" } else { "local" };
-            rows.push(("memory", format!("{} MiB, {place}", machine["mem_size_mib"])));
+            let size = elastic.as_ref().map_or(format!("{} MiB", machine["mem_size_mib"]), size);
+            rows.push(("memory", format!("{size}, {place}")));
+            rows.extend(elastic.iter().flat_map(elastic_rows));
         }
         rows.extend(memory.iter().flat_map(memory_rows));
         rows.extend(migration.listen.as_ref().map(|url| ("listening", url.to_string())));
@@ -46,6 +46,26 @@ impl Arguments {
         );
         table::print(&[], rows.into_iter().map(|(name, value)| [name.to_owned(), value]))
     }
+}
+
+fn if_any<T>(report: Result<T, ClientError>) -> Result<Option<T>> {
+    match report {
+        Err(ClientError::Refused(_)) => Ok(None),
+        report => Ok(Some(report?)),
+    }
+}
+
+pub(crate) fn size(report: &ElasticReport) -> String {
+    let ElasticReport { current_mib, guaranteed_mib, max_mib, target_mib, .. } = report;
+    let how = if report.automatic { "automatic".into() } else { format!("held at {target_mib}") };
+    format!("{current_mib} MiB ({guaranteed_mib} to {max_mib}, {how})")
+}
+
+fn elastic_rows(report: &ElasticReport) -> impl Iterator<Item = (&'static str, String)> {
+    let last = report.decisions.iter().rfind(|decision| decision.from_mib != decision.to_mib);
+    let last = last
+        .map(|it| ("last resize", format!("{} to {} MiB: {}", it.from_mib, it.to_mib, it.reason)));
+    last.into_iter().chain(report.cause.clone().map(|cause| ("obstacle", cause)))
 }
 
 fn with_cause(text: String, cause: Option<&String>) -> String {

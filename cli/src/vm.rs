@@ -10,8 +10,8 @@ use clap::Args;
 use remote_mem::net::Endpoint;
 use remote_mem::{Policy, RdmaChoice};
 use vmm::{
-    Access, BootSource, Console, Drive, NetworkInterface, OnReboot, Overrides, RemoteMemory,
-    Settings, Vmm,
+    Access, BootSource, Console, Drive, Elastic, NetworkInterface, OnReboot, Overrides,
+    RemoteMemory, SEGMENT_MIB, Settings, Vmm,
 };
 
 use crate::signals::StopSignals;
@@ -114,11 +114,14 @@ pub(crate) struct Run {
     /// vCPUs
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..=32))]
     cpus: u32,
-    /// The RAM that the guest sees
+    /// The RAM that the guest boots with, and is guaranteed
     #[arg(long, value_name = "SIZE", value_parser = units::mebibytes)]
     memory: usize,
+    /// Let it grow up to this as it needs, and shrink again
+    #[arg(long, value_name = "SIZE", value_parser = units::mebibytes)]
+    max_memory: Option<usize>,
     /// How much of it this host keeps; without --brick, the rest is on a private emulated brick
-    /// [default with --brick: a quarter]
+    /// [default with --brick: a quarter of the most that it can have]
     #[arg(long, value_name = "SIZE", value_parser = units::mebibytes)]
     cache: Option<usize>,
     /// A brick to keep the RAM on: tcp://HOST:PORT, rdma://HOST:PORT or unix:PATH
@@ -156,7 +159,7 @@ impl Run {
             let private = self
                 .cache
                 .filter(|_| self.brick.is_empty())
-                .map(|_| private_brick::start(self.memory));
+                .map(|_| private_brick::start(self.most_lent()));
             // A private brick waits for its first lease for as long as this lives.
             let private = private.transpose()?;
             let bricks =
@@ -166,8 +169,17 @@ impl Run {
         })
     }
 
+    /// The boot RAM and the hot-plug area are each lent in whole segments.
+    fn most_lent(&self) -> usize {
+        let extra = self.max_memory.map_or(0, |max| max.saturating_sub(self.memory));
+        self.memory + extra.next_multiple_of(SEGMENT_MIB)
+    }
+
     fn remote_memory(&self, bricks: Vec<Endpoint>) -> Option<RemoteMemory> {
-        let mut remote = RemoteMemory::new(bricks, self.cache.unwrap_or((self.memory / 4).max(8)));
+        let mut remote = RemoteMemory::new(
+            bricks,
+            self.cache.unwrap_or((self.max_memory.unwrap_or(self.memory) / 4).max(8)),
+        );
         remote.replicas = self.replicas.unwrap_or(remote.replicas);
         (remote.access, remote.local_mib) =
             (self.access.unwrap_or_default(), self.local.unwrap_or(0));
@@ -184,7 +196,7 @@ impl Run {
         let disks = self.disk.iter().map(path::absolute).collect::<io::Result<Vec<_>>>()?;
         Ok(vmm.configure(|config| {
             (config.boot, config.vcpus, config.memory_mib) = (Some(boot), self.cpus, self.memory);
-            config.entropy = true;
+            (config.entropy, config.resizing.elastic) = (true, self.max_memory.map(Elastic::new));
             config.on_reboot = if self.no_reboot { OnReboot::Exit } else { OnReboot::Restart };
             for (index, path) in disks.into_iter().enumerate() {
                 let mut drive = Drive::default();

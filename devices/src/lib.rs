@@ -31,7 +31,8 @@ pub use legacy::{Console, Power, ResetPort, Rtc, Serial};
 pub use lifecycle::{Device, State, StateError};
 pub use marks::WriteMarks;
 pub use pci::{PciBus, PciFunction, PciWindow};
-pub use virtio::{Block, Entropy, Net, VirtioDevice, VirtioPci};
+pub use virtio::{Block, Description, Entropy, Net, Request, VirtioDevice, VirtioPci};
+pub use worker::Kick;
 
 /// Guest RAM. Its bitmap records what devices write, which KVM's dirty log does not see.
 pub type Memory = GuestMemoryMmap<WriteMarks>;

@@ -40,17 +40,20 @@ pub enum StateError {
 }
 
 impl StateError {
-    pub(crate) fn invalid(cause: impl ToString) -> Self {
+    /// The state makes no sense, for this `cause`.
+    pub fn invalid(cause: impl ToString) -> Self {
         Self::Invalid(cause.to_string())
     }
 }
 
 impl State {
-    pub(crate) fn new(version: u32, fields: &impl Serialize) -> Self {
+    /// The `fields` of a device whose state has this `version`.
+    pub fn new(version: u32, fields: &impl Serialize) -> Self {
         Self { version, fields: Value::serialized(fields).expect("state is plain data") }
     }
 
-    pub(crate) fn open<T: DeserializeOwned>(&self, known: u32) -> Result<T, StateError> {
+    /// The fields, if the version is the `known` one.
+    pub fn open<T: DeserializeOwned>(&self, known: u32) -> Result<T, StateError> {
         if self.version != known {
             return Err(StateError::Version { found: self.version, known });
         }

@@ -16,21 +16,29 @@ enum Order {
     End,
 }
 
-/// Makes a worker look for work.
+/// Makes a device's thread look for work.
 #[derive(Clone)]
-pub(crate) struct Kick(Arc<EventFd>);
+pub struct Kick(Arc<EventFd>);
 
 impl Kick {
-    pub(crate) fn new() -> io::Result<Self> {
+    /// A virtio device can name it as its source.
+    pub fn new() -> io::Result<Self> {
         Ok(Self(Arc::new(EventFd::new(libc::EFD_NONBLOCK | libc::EFD_CLOEXEC)?)))
     }
 
-    pub(crate) fn send(&self) {
+    /// Wakes the thread.
+    pub fn send(&self) {
         self.0.write(1).expect("the counter has 64 bits");
     }
 
     pub(crate) fn eventfd(&self) -> &EventFd {
         &self.0
+    }
+}
+
+impl AsRawFd for Kick {
+    fn as_raw_fd(&self) -> RawFd {
+        self.0.as_raw_fd()
     }
 }
 

@@ -4,6 +4,7 @@ use core::arch::asm;
 use core::ffi::CStr;
 use core::fmt;
 use core::ops::Range;
+use core::sync::atomic::{AtomicUsize, Ordering};
 
 const SERIAL: u16 = 0x3f8;
 const LINE_STATUS: u16 = SERIAL + 5;
@@ -20,6 +21,30 @@ fn port_in(port: u16) -> u8 {
 fn port_out(port: u16, value: u8) {
     // SAFETY: as in `port_in`.
     unsafe { asm!("out dx, al", in("dx") port, in("al") value, options(nomem, nostack)) };
+}
+
+pub mod pci {
+    use core::arch::asm;
+
+    fn select(slot: u32, offset: u32) {
+        let address = 1 << 31 | slot << 11 | offset;
+        // SAFETY: as in `port_in`.
+        unsafe { asm!("out dx, eax", in("dx") 0xcf8_u16, in("eax") address, options(nostack)) };
+    }
+
+    pub fn read(slot: u32, offset: u32) -> u32 {
+        select(slot, offset);
+        let value;
+        // SAFETY: as in `port_in`.
+        unsafe { asm!("in eax, dx", in("dx") 0xcfc_u16, out("eax") value, options(nostack)) };
+        value
+    }
+
+    pub fn write(slot: u32, offset: u32, value: u32) {
+        select(slot, offset);
+        // SAFETY: as in `port_in`.
+        unsafe { asm!("out dx, eax", in("dx") 0xcfc_u16, in("eax") value, options(nostack)) };
+    }
 }
 
 pub fn power_off() -> ! {
@@ -51,7 +76,9 @@ pub fn map_memory(end: usize) {
         static mut directories: [Table; 128];
     }
     assert!(end <= 128 << 30, "the probe maps at most 128 GiB");
-    for gib in 1..end.div_ceil(1 << 30) {
+    static MAPPED: AtomicUsize = AtomicUsize::new(1);
+    let wanted = end.div_ceil(1 << 30);
+    for gib in MAPPED.fetch_max(wanted, Ordering::Relaxed)..wanted {
         // SAFETY: the linker script sets `directories` aside, and these entries were not present.
         unsafe {
             let directory = &raw mut directories[gib];

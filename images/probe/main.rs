@@ -17,6 +17,8 @@ macro_rules! say {
 mod machine;
 mod pages;
 mod pattern;
+mod stamps;
+mod virtio;
 mod workloads;
 
 use machine::{BootInfo, Console};
@@ -61,6 +63,23 @@ impl Probe {
                 let Totals { accesses, faults, fault_cycles } = churn.totals_at(number() as usize);
                 say!("ok {accesses} {faults} {fault_cycles}");
             }
+            "mem" => {
+                let [kind, state] = virtio::mem(number(), number(), number());
+                say!("ok {kind} {state}");
+            }
+            "inflate" | "report" | "stamp" => {
+                let (address, count) = (number() as usize, number() as usize);
+                match command {
+                    "inflate" => virtio::inflate(address, count),
+                    "report" => virtio::report(address, count),
+                    _ => stamps::stamp(address, count, number()),
+                }
+                say!("ok {count}");
+            }
+            "stamped" => {
+                say!("ok {}", stamps::count(number() as usize, number() as usize, number()))
+            }
+            "cycle" => say!("\nok {}", stamps::cycle(number() as usize)),
             "clock" => say!("ok {}", machine::cycles()),
             "poweroff" => machine::power_off(),
             "reboot" => machine::reboot(),

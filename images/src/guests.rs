@@ -6,6 +6,8 @@ use crate::debian::Kernel;
 use crate::tool::{output, tool};
 use crate::{Result, cache, initramfs};
 
+const HOG: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/hog.elf"));
+
 /// Debian's cloud kernel and a busybox shell.
 #[derive(Debug)]
 #[non_exhaustive]
@@ -14,7 +16,7 @@ pub struct SmallGuest {
     pub bzimage: PathBuf,
     /// The ELF inside it, which has a PVH entry and boots faster.
     pub vmlinux: PathBuf,
-    /// Busybox and the virtio drivers.
+    /// Busybox, the virtio drivers, and `/hog MIB [ROUNDS]`, which takes memory and checks it.
     pub initrd: PathBuf,
 }
 
@@ -27,9 +29,18 @@ impl SmallGuest {
         let kernel = Kernel::fetch("linux-image-cloud-amd64")?;
         let bzimage = kernel.bzimage();
         let elf = cache::entry("vmlinux", &bzimage, |to| kernel.extract_elf(&to.join("vmlinux")))?;
-        let modules = ["virtio_pci", "virtio_blk", "virtio_net", "virtio-rng", "button", "evdev"];
+        let modules = [
+            "virtio_pci",
+            "virtio_blk",
+            "virtio_net",
+            "virtio-rng",
+            "virtio_balloon",
+            "virtio_mem",
+            "button",
+            "evdev",
+        ];
         let init = include_str!("small-init.sh");
-        let initrd = initramfs::build("small-guest", &kernel, &modules, init)?;
+        let initrd = initramfs::build("small-guest", &kernel, &modules, &[("hog", HOG)], init)?;
         Ok(Self { bzimage, vmlinux: elf.join("vmlinux"), initrd })
     }
 }

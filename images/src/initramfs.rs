@@ -22,10 +22,12 @@ for module in /*.ko; do insmod "$module" && rm "$module"; done
 "#;
 
 /// An initramfs that mounts the kernel's file systems, loads `modules` and goes on with `script`.
+/// The `programs` are in its root.
 pub(crate) fn build(
     name: &str,
     kernel: &Kernel,
     modules: &[&str],
+    programs: &[(&str, &[u8])],
     script: &str,
 ) -> Result<PathBuf> {
     let busybox = debian::busybox()?;
@@ -34,6 +36,7 @@ pub(crate) fn build(
             ("init".to_owned(), [PROLOGUE, script].concat().into_bytes()),
             ("busybox".to_owned(), fs::read(busybox)?),
         ];
+        files.extend(programs.iter().map(|&(name, bytes)| (name.to_owned(), bytes.to_vec())));
         let numbered = kernel.modules(modules)?.into_iter().enumerate();
         files.extend(numbered.map(|(index, module)| (format!("{index:03}.ko"), module)));
         let entries = files
@@ -42,5 +45,6 @@ pub(crate) fn build(
         let archive = BufWriter::new(File::create(folder.join("initrd"))?);
         Ok(cpio::write_cpio(entries, archive)?.flush()?)
     };
-    Ok(cache::entry(name, (kernel.bzimage(), modules, PROLOGUE, script), write)?.join("initrd"))
+    Ok(cache::entry(name, (kernel.bzimage(), modules, programs, PROLOGUE, script), write)?
+        .join("initrd"))
 }

@@ -64,7 +64,7 @@ impl Lab {
             LabKernel::Current => "linux-image-6.12-amd64",
             LabKernel::Oldest => "linux-image-amd64",
         })?;
-        let initrd = initramfs::build("lab", &kernel, &MODULES, include_str!("lab-init.sh"))?;
+        let initrd = initramfs::build("lab", &kernel, &MODULES, &[], include_str!("lab-init.sh"))?;
         Ok(Self { kernel: kernel.bzimage(), initrd, disks: Vec::new(), rdma: false })
     }
 

@@ -30,7 +30,7 @@ pub use console::{Console, ConsoleError};
 pub use guests::{DebianGuest, SmallGuest};
 pub use lab::{Lab, LabKernel, has_hardware_virtualisation};
 pub use pattern::{Accesses, Pattern};
-pub use probe::{Probe, Sweep, Totals};
+pub use probe::{MemAnswer, MemRequest, Probe, Sweep, Totals};
 
 /// Why an image could not be made or run.
 #[derive(Debug, thiserror::Error)]

@@ -31,6 +31,29 @@ pub struct Totals {
     pub fault_cycles: u64,
 }
 
+/// What a driver can ask of virtio-mem.
+#[derive(Clone, Copy, Debug)]
+#[allow(missing_docs, reason = "the names are the specification's")]
+pub enum MemRequest {
+    Plug,
+    Unplug,
+    UnplugAll,
+    State,
+}
+
+/// What it is told.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs, reason = "the names say it")]
+pub enum MemAnswer {
+    /// Also that all blocks are plugged.
+    Done,
+    Unplugged,
+    Mixed,
+    NotRequested,
+    Busy,
+    Invalid,
+}
+
 /// Commands a probe guest. A wrong page ends the guest, and with it the command.
 pub struct Probe<'a>(pub &'a mut Console);
 
@@ -101,9 +124,47 @@ impl Probe<'_> {
         self.0.send(&format!("churn {hot_pages} {beat_cycles} {slow_cycles}"))
     }
 
-    /// Ends [`Self::churn`]. Returns the dots that this console had left, and the dots in all.
+    /// Ends [`Self::churn`] or [`Self::cycle`]. Returns the dots that this console had left, and
+    /// the dots in all.
     pub fn stop(&mut self) -> Result<(usize, u64)> {
         self.ask("").map(|(dots, [beats])| (dots.matches('.').count(), beats))
+    }
+
+    /// Makes one request of virtio-mem.
+    pub fn mem(&mut self, request: MemRequest, address: u64, blocks: u64) -> Result<MemAnswer> {
+        Ok(match self.ask(&format!("mem {} {address} {blocks}", request as u8))?.1 {
+            [0, 0] => MemAnswer::Done,
+            [0, 1] => MemAnswer::Unplugged,
+            [0, _] => MemAnswer::Mixed,
+            [1, _] => MemAnswer::NotRequested,
+            [2, _] => MemAnswer::Busy,
+            _ => MemAnswer::Invalid,
+        })
+    }
+
+    /// Puts pages in the balloon, which must offer free page reporting.
+    pub fn inflate(&mut self, address: u64, pages: u64) -> Result<()> {
+        self.ask::<1>(&format!("inflate {address} {pages}")).map(drop)
+    }
+
+    /// Reports pages as free.
+    pub fn report(&mut self, address: u64, pages: u64) -> Result<()> {
+        self.ask::<1>(&format!("report {address} {pages}")).map(drop)
+    }
+
+    /// Marks pages, which need not be RAM, with what follows from `seed`. Seed 0 is zeros.
+    pub fn stamp(&mut self, address: u64, pages: u64, seed: u64) -> Result<()> {
+        self.ask::<1>(&format!("stamp {address} {pages} {seed}")).map(drop)
+    }
+
+    /// How many of them have that mark.
+    pub fn stamped(&mut self, address: u64, pages: u64, seed: u64) -> Result<u64> {
+        self.ask(&format!("stamped {address} {pages} {seed}")).map(|(_, [count])| count)
+    }
+
+    /// Starts to plug, use, inflate and unplug the block at `address`, with a dot for each round.
+    pub fn cycle(&mut self, address: u64) -> Result<()> {
+        self.0.send(&format!("cycle {address}"))
     }
 
     /// The totals at one of the last 131,072 beats.

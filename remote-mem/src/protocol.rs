@@ -65,6 +65,13 @@ pub(crate) enum Opening {
         key: Key,
         epoch: Epoch,
     },
+    /// Frees those of `segments` that the lease has.
+    Return {
+        lease: LeaseId,
+        key: Key,
+        epoch: Epoch,
+        segments: Vec<SegmentId>,
+    },
     Reclaim {
         lease: LeaseId,
     },

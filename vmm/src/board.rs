@@ -3,12 +3,14 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use balloon::Governor;
 use devices::{
     Block, Console, Device, Disk, Entropy, Net, PciBus, PciFunction, PciWindow, Power, ResetPort,
     Rtc, Serial, State, Tap, VirtioDevice, VirtioPci,
 };
 
 use crate::kvm::{Buses, Vm};
+use crate::ram::{Layout, Supply};
 use crate::x86::PCI_WINDOW;
 use crate::{Error, MacAddress, Result, VmConfig};
 
@@ -55,6 +57,7 @@ pub(crate) struct Board {
     /// The names are those in saved state.
     devices: Vec<(String, Arc<dyn Device>)>,
     pub(crate) power: Arc<Power>,
+    pub(crate) governor: Option<Arc<Governor>>,
 }
 
 impl Board {
@@ -62,13 +65,21 @@ impl Board {
         config: &VmConfig,
         backends: &Backends,
         vm: &Arc<Vm>,
+        supply: Arc<Supply>,
     ) -> Result<(Self, Buses)> {
         let failed = Error::system::<std::io::Error>("create a device");
-        let mut board = Self { devices: Vec::new(), power: Arc::new(Power::new(vm.clone())) };
+        let mut board =
+            Self { devices: Vec::new(), power: Arc::new(Power::new(vm.clone())), governor: None };
+        let (mut virtio, area) =
+            (backends.virtio_devices(config), Layout::of(config).area().address);
+        let governor = Governor::new(config.memory_mib, &config.resizing, area, supply);
+        if let Some((governor, devices)) = governor.map_err(&failed)? {
+            board.governor = Some(board.add("governor", governor));
+            virtio.extend(devices);
+        }
         let mut functions = Vec::<Arc<dyn PciFunction>>::new();
         let addresses = PCI_WINDOW.step_by(VirtioPci::SIZE as usize);
-        for ((name, device), address) in backends.virtio_devices(config).into_iter().zip(addresses)
-        {
+        for ((name, device), address) in virtio.into_iter().zip(addresses) {
             let device = VirtioPci::new(device, address, vm.memory.clone(), vm.clone());
             functions.push(board.add(&name, device.map_err(&failed)?));
         }

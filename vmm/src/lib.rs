@@ -6,7 +6,7 @@
 //! | `config` | The one description of a VM, which every front end fills |
 //! | `machine` | vCPUs, board and RAM together: boot, pause, save and restore |
 //! | `board` | Which devices there are, and where |
-//! | `ram` | Guest RAM, which is local, paged or direct; its report, and traces of its faults |
+//! | `ram` | Guest RAM, which is local, paged or direct; its layout, growth, report and traces |
 //! | `migration` | Moving a machine to another process |
 //! | `snapshot` | Moving it to files, and back |
 //! | `kvm` | The VM, its dirty log and its vCPU threads: all the `unsafe` code |
@@ -25,6 +25,10 @@ mod rig;
 mod snapshot;
 mod x86;
 
+pub use balloon::{
+    Balloon, BalloonStatus, Decision, Elastic, ElasticChange, ElasticReport, ElasticState, Hotplug,
+    HotplugStatus, Resizing, SEGMENT_MIB, SizeError, Statistics,
+};
 pub use config::{
     Access, BootSource, ConfigError, Drive, DriveOverride, MacAddress, NetworkInterface,
     NetworkOverride, OnReboot, Overrides, RemoteMemory, RemoteMemoryChange, VmConfig,

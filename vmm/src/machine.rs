@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use crate::board::{Backends, Board, BoardState};
 use crate::kvm::{self, DirtyLog, Stop, Vcpu, VcpuThreads, Vm};
 use crate::monitor::Host;
-use crate::ram::Ram;
+use crate::ram::{Ram, Supply};
 use crate::x86::{BootImages, CpuModel, KvmState, MsrList};
 use crate::{ConfigError, Error, Result, VmConfig};
 
@@ -21,6 +21,9 @@ pub(crate) struct Manifest {
     pub(crate) cpu: CpuModel,
     /// In the order of the bus.
     disk_sizes: Vec<u64>,
+    /// The segments of the hot-plug area that it holds.
+    #[serde(default)]
+    pub(crate) plugged: Vec<usize>,
 }
 
 /// All of a paused machine but its RAM.
@@ -30,6 +33,9 @@ pub(crate) struct MachineState {
     devices: BoardState,
     /// What the guest had just asked for.
     stop: Option<Stop>,
+    /// Local RAM may have grown since the manifest.
+    #[serde(default)]
+    plugged: Vec<usize>,
 }
 
 /// The fields are dropped from the top: first all that could use memory, and KVM last.
@@ -37,6 +43,7 @@ pub(crate) struct Machine {
     vcpus: VcpuThreads,
     pub(crate) board: Board,
     pub(crate) backends: Backends,
+    pub(crate) supply: Arc<Supply>,
     pub(crate) ram: Ram,
     pub(crate) vm: Arc<Vm>,
     cpu: CpuModel,
@@ -60,7 +67,7 @@ impl Machine {
         ticket: Option<Ticket>,
         host: &Host,
     ) -> Result<Self> {
-        let Manifest { config, cpu, disk_sizes } = manifest;
+        let Manifest { config, cpu, disk_sizes, plugged } = manifest;
         let backends = Backends::open(config, &host.console)?;
         for ((drive, disk), size) in config.ordered_drives().zip(&backends.disks).zip(disk_sizes) {
             if disk.size() != *size {
@@ -72,7 +79,8 @@ impl Machine {
                 return Err(Error::restore(&format!("drive {}", drive.id), cause));
             }
         }
-        Self::build(config, Some(cpu), backends, ticket, host)
+        let machine = Self::build(config, Some(cpu), backends, ticket, host)?;
+        machine.supply.restore(plugged).map(|()| machine)
     }
 
     fn build(
@@ -84,24 +92,30 @@ impl Machine {
     ) -> Result<Self> {
         let kvm = kvm::open()?;
         let ram = Ram::new(config, ticket, &host.settings)?;
-        let vm =
-            Arc::new(Vm::new(&kvm, ram.region.clone(), ram.pager().is_some(), host.on_stop())?);
+        let vm = Arc::new(Vm::new(
+            &kvm,
+            ram.region.clone(),
+            ram.layout,
+            ram.pager().is_some(),
+            host.on_stop(),
+        )?);
         ram.pager().iter().for_each(|pager| pager.set_write_log(Box::new(DirtyLog(vm.clone()))));
 
         let vcpus =
             (0..config.vcpus).map(|id| Vcpu::new(vm.clone(), id)).collect::<Result<Vec<_>>>()?;
         let offered = CpuModel::of_host(&kvm, &vcpus[0])?;
         let cpu = cpu.unwrap_or(&offered).clone();
-        cpu.check(&offered, kvm.check_extension(Cap::TscControl), config.memory_size())?;
+        cpu.check(&offered, kvm.check_extension(Cap::TscControl), ram.layout.last().end())?;
         for (id, vcpu) in (0..).zip(&vcpus) {
             cpu.apply(vcpu, id, config.vcpus).and_then(|()| MsrList::initialise(vcpu))?;
         }
         let msrs = MsrList::probe(&kvm, &vcpus[0])?;
 
-        let (board, buses) = Board::new(config, &backends, &vm)?;
+        let supply = Arc::new(Supply::new(&ram, vm.clone()));
+        let (board, buses) = Board::new(config, &backends, &vm, supply.clone())?;
         let (vcpus, running) = (VcpuThreads::spawn(vcpus, buses)?, false.into());
         let mut machine =
-            Self { vcpus, board, backends, ram, vm, cpu, msrs, running, pristine: None };
+            Self { vcpus, board, backends, supply, ram, vm, cpu, msrs, running, pristine: None };
         machine.pristine = Some(machine.save()?);
         Ok(machine)
     }
@@ -122,7 +136,7 @@ impl Machine {
 
     pub(crate) fn manifest(&self, config: VmConfig) -> Manifest {
         let disk_sizes = self.backends.disks.iter().map(|disk| disk.size()).collect();
-        Manifest { config, cpu: self.cpu.clone(), disk_sizes }
+        Manifest { config, cpu: self.cpu.clone(), disk_sizes, plugged: self.supply.held() }
     }
 
     pub(crate) fn is_running(&self) -> bool {
@@ -180,11 +194,17 @@ impl Machine {
     pub(crate) fn save(&self) -> Result<MachineState> {
         let devices = self.board.save();
         let kvm = KvmState::save(&self.vm.fd, &self.vcpus.lock(), &self.msrs)?;
-        Ok(MachineState { kvm, devices, stop: self.vm.stop.lock().clone() })
+        Ok(MachineState {
+            kvm,
+            devices,
+            stop: self.vm.stop.lock().clone(),
+            plugged: self.supply.held(),
+        })
     }
 
     /// It must be paused. KVM uses RAM meanwhile, so that must be in place.
     pub(crate) fn restore(&self, state: &MachineState) -> Result<()> {
+        self.supply.restore(&state.plugged)?;
         state.kvm.restore(&self.vm.fd, &self.vcpus.lock(), &self.msrs)?;
         self.board.restore(&state.devices)?;
         *self.vm.stop.lock() = None;

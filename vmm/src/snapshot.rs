@@ -1,8 +1,8 @@
 //! A paused machine in two files.
 //!
-//! The memory file is guest RAM without the 32-bit hole, sparse where that is zeros. The state file
-//! is `brickSNP`, a 32-bit version, a [`Snapshot`] in CBOR, and a CRC-32 of all that; numbers are
-//! little-endian.
+//! The memory file is guest RAM without the 32-bit hole, and then each segment that is plugged; it is
+//! sparse where those are zeros. The state file is `brickSNP`, a 32-bit version, a [`Snapshot`] in
+//! CBOR, and a CRC-32 of all that; numbers are little-endian.
 
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
@@ -10,7 +10,7 @@ use std::os::unix::fs::FileExt;
 use std::path::{self, Path, PathBuf};
 
 use remote_mem::net::{decode, encode};
-use remote_mem::{PAGE_SIZE, PageBuf, is_zero};
+use remote_mem::{PAGE_SIZE, PageBuf, SEGMENT_SIZE, is_zero};
 use serde::{Deserialize, Serialize};
 use tempfile::NamedTempFile;
 
@@ -152,8 +152,8 @@ impl Snapshot {
     /// Builds the machine, paused. All of its memory is checked before any is used.
     pub(crate) fn restore(&self, path: &Path, host: &Host) -> Result<Machine> {
         let mut file = regular(path).and_then(File::open).map_err(reading(path))?;
-        let (found, size) =
-            (file.metadata().map_err(reading(path))?.len(), self.manifest.config.memory_size());
+        let size = self.manifest.config.memory_size() + self.manifest.plugged.len() * SEGMENT_SIZE;
+        let found = file.metadata().map_err(reading(path))?.len();
         if found != size as u64 {
             return Err(
                 damaged(path, format!("it has {found} bytes, and the guest has {size}")).into()
@@ -162,7 +162,7 @@ impl Snapshot {
         let machine = Machine::rebuild(&self.manifest, None, host)?;
         let (mut checksum, mut pages) =
             (crc32fast::Hasher::new(), vec![[0; PAGE_SIZE]; CHUNK_PAGES]);
-        for first in (0..machine.ram.region.pages()).step_by(CHUNK_PAGES) {
+        for first in chunks(&machine) {
             file.read_exact(pages.as_flattened_mut()).map_err(reading(path))?;
             checksum.update(pages.as_flattened());
             machine.ram.preload(first, &pages)?;
@@ -174,11 +174,16 @@ impl Snapshot {
     }
 }
 
+/// The first page of each chunk, in the order of the file.
+fn chunks(machine: &Machine) -> impl Iterator<Item = usize> + use<> {
+    machine.supply.extents().into_iter().flat_map(|extent| extent.pages().step_by(CHUNK_PAGES))
+}
+
 /// Returns the checksum.
 fn write_memory(machine: &Machine, file: &File, path: &Path) -> Result<u32> {
     let (mut checksum, mut pages) = (crc32fast::Hasher::new(), vec![[0; PAGE_SIZE]; CHUNK_PAGES]);
     let mut offset = 0;
-    for first in (0..machine.ram.region.pages()).step_by(CHUNK_PAGES) {
+    for first in chunks(machine) {
         machine.ram.read(first, &mut pages)?;
         checksum.update(pages.as_flattened());
         for run in pages.chunk_by(|a: &PageBuf, b| is_zero(a) == is_zero(b)) {

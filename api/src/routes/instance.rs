@@ -3,10 +3,11 @@
 use axum::Json;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
-use vmm::{RemoteMemory, RunState, Vmm};
+use vmm::{ElasticChange, RemoteMemory, RunState, Vmm};
 
 use super::devices::{Drive, EntropyDevice, NetworkInterface};
 use super::machine::{BootSource, MachineConfiguration};
+use super::resizing::{Balloon, MemoryHotplugConfig};
 use crate::exchange::{Body, Fault, Monitor, Outcome, Outcomes, command};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
@@ -112,6 +113,10 @@ pub(super) struct FullVmConfiguration {
     entropy: Option<EntropyDevice>,
     #[serde(skip_serializing_if = "Option::is_none")]
     remote_memory: Option<RemoteMemory>,
+    balloon: Option<Balloon>,
+    memory_hotplug: Option<MemoryHotplugConfig>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    elastic_memory: Option<ElasticChange>,
 }
 
 /// Tells the whole configuration.
@@ -125,5 +130,8 @@ pub(super) async fn export_config(vmm: Monitor) -> Json<FullVmConfiguration> {
         network_interfaces: config.networks.into_iter().map(NetworkInterface::from).collect(),
         entropy: config.entropy.then(EntropyDevice::default),
         remote_memory: config.remote_memory,
+        balloon: config.resizing.balloon.map(Balloon::from),
+        memory_hotplug: config.resizing.hotplug.map(MemoryHotplugConfig::from),
+        elastic_memory: config.resizing.elastic.map(|it| it.as_change(config.memory_mib)),
     })
 }

@@ -5,6 +5,7 @@ mod instance;
 mod machine;
 mod memory;
 mod migration;
+mod resizing;
 mod snapshot;
 
 use std::sync::Arc;
@@ -27,6 +28,10 @@ pub(crate) fn all() -> OpenApiRouter<Arc<Vmm>> {
         .routes(routes!(devices::put_entropy))
         .routes(routes!(memory::get_memory, memory::put_memory, memory::patch_memory))
         .routes(routes!(memory::begin_trace, memory::end_trace))
+        .routes(routes!(resizing::get_elastic, resizing::put_elastic, resizing::patch_elastic))
+        .routes(routes!(resizing::get_balloon, resizing::put_balloon, resizing::patch_balloon))
+        .routes(routes!(resizing::get_statistics, resizing::patch_statistics))
+        .routes(routes!(resizing::get_hotplug, resizing::put_hotplug, resizing::patch_hotplug))
         .routes(routes!(crate::metrics::of_vmm))
         .routes(routes!(snapshot::create_snapshot))
         .routes(routes!(snapshot::load_snapshot))

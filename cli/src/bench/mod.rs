@@ -1,7 +1,9 @@
-//! The benchmarks. Each runs the probe guest on this host's KVM, beside a floor or a peer.
+//! The benchmarks. Each figure has a floor or a peer beside it, from the same run.
 
 mod cache;
 mod contender;
+mod discard;
+mod elastic;
 mod faults;
 mod migrate;
 mod plot;
@@ -28,6 +30,8 @@ pub(crate) enum Benchmark {
     Cache(cache::Arguments),
     /// Migration, beside QEMU's
     Migrate(migrate::Arguments),
+    /// Memory held against demand, in a simulation; and discards, beside fetches
+    Elastic(elastic::Arguments),
 }
 
 impl Benchmark {
@@ -35,6 +39,7 @@ impl Benchmark {
         match self {
             Self::Faults(arguments) => arguments.run(),
             Self::Cache(arguments) => arguments.run(),
+            Self::Elastic(arguments) => arguments.run(),
             Self::Migrate(arguments) => arguments.run(),
         }
     }

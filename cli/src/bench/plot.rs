@@ -1,4 +1,4 @@
-//! Line charts with logarithmic axes, side by side in one SVG.
+//! Line charts, side by side in one SVG.
 
 use anyhow::Result;
 use plotters::coord::Shift;
@@ -21,7 +21,7 @@ const MIN_WIDTH: u32 = 640;
 pub(super) struct Chart {
     pub(super) title: String,
     pub(super) x_label: &'static str,
-    /// Where the horizontal axis has marks, and what they say.
+    /// Where the horizontal axis has marks, and what they say. With any, both axes are logarithmic.
     pub(super) ticks: Vec<(f64, String)>,
     /// The same names, in the same order, in all charts of a plot.
     pub(super) lines: Vec<(String, Vec<(f64, f64)>)>,
@@ -36,7 +36,7 @@ pub(super) fn draw(charts: &[Chart]) -> Result<String> {
         canvas.fill(&WHITE)?;
         let (top, legend) = canvas.split_vertically(CHART.1);
         for (chart, area) in charts.iter().zip(top.split_evenly((1, charts.len()))) {
-            chart.draw(&area)?;
+            if chart.ticks.is_empty() { chart.draw_linear(&area) } else { chart.draw(&area) }?;
         }
         let lines = charts.first().map_or(&[][..], |chart| &chart.lines);
         for (((name, _), colour), area) in
@@ -51,6 +51,33 @@ pub(super) fn draw(charts: &[Chart]) -> Result<String> {
 }
 
 impl Chart {
+    fn frame<'a, 'b>(
+        &self,
+        area: &'a DrawingArea<SVGBackend<'b>, Shift>,
+    ) -> ChartBuilder<'a, 'static, SVGBackend<'b>> {
+        let mut frame = ChartBuilder::on(area);
+        frame
+            .caption(&self.title, ("sans-serif", 18))
+            .margin(12)
+            .x_label_area_size(44)
+            .y_label_area_size(48);
+        frame
+    }
+
+    fn draw_linear(&self, area: &DrawingArea<SVGBackend, Shift>) -> Result<()> {
+        let points = self.lines.iter().flat_map(|(_, points)| points);
+        let (right, top) =
+            points.fold((1_f64, 1_f64), |(right, top), (x, y)| (right.max(*x), top.max(*y)));
+        let mut chart = self.frame(area).build_cartesian_2d(0.0..right, 0.0..top * 1.05)?;
+        let mut mesh = chart.configure_mesh();
+        mesh.x_desc(self.x_label).label_style(("sans-serif", 14)).bold_line_style(BLACK.mix(0.1));
+        mesh.max_light_lines(0).x_labels(6).x_label_formatter(&f64::to_string).draw()?;
+        for ((_, points), colour) in self.lines.iter().zip(COLOURS) {
+            chart.draw_series(LineSeries::new(points.iter().copied(), colour.stroke_width(2)))?;
+        }
+        Ok(())
+    }
+
     fn draw(&self, area: &DrawingArea<SVGBackend, Shift>) -> Result<()> {
         let span = |values: &mut dyn Iterator<Item = f64>| {
             let (low, high) = values
@@ -62,15 +89,10 @@ impl Chart {
         let steps = (-2..7).flat_map(|power| [1.0, 2.0, 5.0].map(|step| step * 10_f64.powi(power)));
         let y_ticks = steps.filter(|y| ys.contains(y)).collect();
         let x_ticks = self.ticks.iter().map(|(x, _)| *x).collect();
-        let mut chart = ChartBuilder::on(area)
-            .caption(&self.title, ("sans-serif", 18))
-            .margin(12)
-            .x_label_area_size(44)
-            .y_label_area_size(48)
-            .build_cartesian_2d(
-                xs.log_scale().with_key_points(x_ticks),
-                ys.log_scale().with_key_points(y_ticks),
-            )?;
+        let mut chart = self.frame(area).build_cartesian_2d(
+            xs.log_scale().with_key_points(x_ticks),
+            ys.log_scale().with_key_points(y_ticks),
+        )?;
         let tick = |x: &f64| {
             self.ticks
                 .iter()

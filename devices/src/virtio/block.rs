@@ -10,8 +10,8 @@ use virtio_bindings::virtio_blk::{
 use virtio_bindings::virtio_ids::VIRTIO_ID_BLOCK;
 
 use super::queues::QUEUE_SIZE;
-use super::{Description, Reader, VirtioDevice, Writer, bits};
-use crate::Disk;
+use super::{Description, Reader, Request, VirtioDevice, Writer, bits};
+use crate::{Disk, State};
 
 const SECTOR: u64 = 512;
 const CHUNK: usize = 128 << 10;
@@ -85,14 +85,24 @@ impl VirtioDevice for Block {
         let optional = u64::from(self.flushes) << VIRTIO_BLK_F_FLUSH
             | u64::from(self.disk.is_read_only()) << VIRTIO_BLK_F_RO;
         let features = optional | bits(&[VIRTIO_BLK_F_SEG_MAX]);
-        // A request's header and status take a descriptor each.
-        let segments = u32::from(QUEUE_SIZE - 2).to_le_bytes();
-        let config = [&(self.disk.size() / SECTOR).to_le_bytes()[..], &[0; 4], &segments].concat();
-        let (name, id) = ("virtio-blk", VIRTIO_ID_BLOCK);
-        Description { name, id, pci_class: 0x01_8000, features, queues: 1, config }
+        Description { name: "virtio-blk", id: VIRTIO_ID_BLOCK, features, queues: 1 }
     }
 
-    fn serve(&mut self, _: usize, mut input: Reader, mut output: Writer) -> io::Result<usize> {
+    fn config(&self) -> Vec<u8> {
+        // A request's header and status take a descriptor each.
+        let segments = u32::from(QUEUE_SIZE - 2).to_le_bytes();
+        [&(self.disk.size() / SECTOR).to_le_bytes()[..], &[0; 4], &segments].concat()
+    }
+
+    fn save(&self) -> Option<State> {
+        None
+    }
+
+    fn serve(
+        &mut self,
+        _: usize,
+        Request { mut input, mut output, .. }: Request,
+    ) -> io::Result<usize> {
         let data = output.available_bytes().saturating_sub(1);
         let mut status = output.split_at(data).map_err(io::Error::other)?;
         status.write_all(&[self.execute(&mut input, &mut output).unwrap_or(IO_ERROR)])?;

@@ -4,18 +4,22 @@ use std::io::{self, Write};
 
 use virtio_bindings::virtio_ids::VIRTIO_ID_RNG;
 
-use super::{Description, Reader, VirtioDevice, Writer};
+use super::{Description, Request, VirtioDevice};
+use crate::State;
 
 /// A source of entropy.
 pub struct Entropy;
 
 impl VirtioDevice for Entropy {
     fn describe(&self) -> Description {
-        let (name, id) = ("virtio-rng", VIRTIO_ID_RNG);
-        Description { name, id, pci_class: 0xff_0000, features: 0, queues: 1, config: Vec::new() }
+        Description { name: "virtio-rng", id: VIRTIO_ID_RNG, features: 0, queues: 1 }
     }
 
-    fn serve(&mut self, _: usize, _: Reader, mut output: Writer) -> io::Result<usize> {
+    fn save(&self) -> Option<State> {
+        None
+    }
+
+    fn serve(&mut self, _: usize, Request { mut output, .. }: Request) -> io::Result<usize> {
         // The driver must be content with less than it asked for.
         let mut bytes = vec![0; output.available_bytes().min(4096)];
         getrandom::fill(&mut bytes)?;

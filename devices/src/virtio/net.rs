@@ -10,8 +10,8 @@ use virtio_bindings::virtio_net::{
     VIRTIO_NET_F_HOST_TSO4, VIRTIO_NET_F_HOST_TSO6, VIRTIO_NET_F_MAC,
 };
 
-use super::{Description, Reader, VirtioDevice, Writer, bits};
-use crate::Tap;
+use super::{Description, Reader, Request, VirtioDevice, Writer, bits};
+use crate::{State, Tap};
 
 const RECEIVE: usize = 0;
 /// The header, an Ethernet header with a VLAN tag, and the largest IP packet.
@@ -60,8 +60,11 @@ impl VirtioDevice for Net {
         let sending = [VIRTIO_NET_F_CSUM, VIRTIO_NET_F_HOST_TSO4, VIRTIO_NET_F_HOST_TSO6];
         let receiving = OFFLOADS.map(|(feature, _)| feature);
         let features = bits(&sending) | bits(&receiving) | bits(&[VIRTIO_NET_F_MAC]);
-        let (name, id) = ("virtio-net", VIRTIO_ID_NET);
-        Description { name, id, pci_class: 0x02_0000, features, queues: 2, config: self.mac.into() }
+        Description { name: "virtio-net", id: VIRTIO_ID_NET, features, queues: 2 }
+    }
+
+    fn config(&self) -> Vec<u8> {
+        self.mac.into()
     }
 
     fn activate(&mut self, features: u64) {
@@ -75,7 +78,11 @@ impl VirtioDevice for Net {
         Some(self.tap.as_raw_fd())
     }
 
-    fn serve(&mut self, queue: usize, input: Reader, output: Writer) -> io::Result<usize> {
+    fn save(&self) -> Option<State> {
+        None
+    }
+
+    fn serve(&mut self, queue: usize, Request { input, output, .. }: Request) -> io::Result<usize> {
         if queue == RECEIVE { self.receive(output) } else { self.transmit(input) }
     }
 }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
+use virtio_bindings::virtio_ids::{VIRTIO_ID_BLOCK, VIRTIO_ID_NET};
 use virtio_queue::QueueT;
 
 use super::queues::{self, Event, Queues};
@@ -73,7 +74,7 @@ impl Shared {
         let more = queues.serve(|event| {
             let vector = match event {
                 Event::Used(queue) => registers.queue_vectors[queue],
-                Event::Broken => registers.config_vector,
+                Event::Changed => registers.config_vector,
             };
             self.msix.lock().signal(&*self.chipset, vector);
         });
@@ -83,7 +84,8 @@ impl Shared {
     }
 
     fn read_common(&self, offset: u64, data: &mut [u8]) {
-        let (queues, registers) = &*self.driver.lock();
+        let (queues, registers) = &mut *self.driver.lock();
+        let generation = queues.generation();
         let half = |bits: u64, select: u32| {
             *bits.to_le_bytes().as_chunks::<4>().0.get(select as usize).unwrap_or(&[0; 4])
         };
@@ -96,8 +98,7 @@ impl Shared {
             &half(queues.accepted(), registers.driver_feature_select),
             &registers.config_vector.to_le_bytes(),
             &queues.rings.len().to_le_bytes()[..2],
-            // The configuration never changes, so its generation stays 0.
-            &[queues.status(), 0],
+            &[queues.status(), generation],
             &registers.queue_select.to_le_bytes(),
             &ring.size.to_le_bytes(),
             &registers.queue_vectors.get(selected).unwrap_or(&NO_VECTOR).to_le_bytes(),
@@ -159,7 +160,6 @@ pub struct VirtioPci {
     config: Mutex<ConfigSpace>,
     /// The offset in `config` of MSI-X's control byte.
     msix_control: u64,
-    device_config: Vec<u8>,
     worker: Worker,
 }
 
@@ -188,19 +188,17 @@ impl VirtioPci {
         });
         let working = shared.clone();
         let worker = Worker::spawn(description.name, kick, source, move || working.work())?;
-        Ok(Self {
-            shared,
-            config: config.into(),
-            msix_control,
-            device_config: description.config,
-            worker,
-        })
+        Ok(Self { shared, config: config.into(), msix_control, worker })
     }
 
     fn config_space(description: &Description, address: u32) -> ConfigSpace {
         const VENDOR_CAPABILITY: u8 = 9;
         let device = u16::try_from(0x1040 + description.id).expect("virtio's ids are small");
-        let class = description.pci_class;
+        let class = match description.id {
+            VIRTIO_ID_BLOCK => 0x01_8000,
+            VIRTIO_ID_NET => 0x02_0000,
+            _ => 0xff_0000,
+        };
         let mut config = ConfigSpace::new(&Identity { vendor: 0x1af4, device, class, revision: 1 });
         config.add_bar(address, Self::SIZE);
         // The last word is the distance between queues' notify addresses, and padding elsewhere.
@@ -229,7 +227,7 @@ impl BusDevice for VirtioPci {
         data.fill(0);
         match split(offset) {
             (COMMON, offset) => self.shared.read_common(offset, data),
-            (DEVICE, offset) => read_bytes(&self.device_config, offset, data),
+            (DEVICE, offset) => self.shared.driver.lock().0.read_config(offset, data),
             (MSIX_TABLE, offset) => self.shared.msix.lock().read_table(offset, data),
             (MSIX_PENDING, offset) => self.shared.msix.lock().read_pending(offset, data),
             _ => {}
@@ -243,6 +241,7 @@ impl BusDevice for VirtioPci {
                 let words = (offset..).step_by(4).zip(data.chunks(4));
                 words.for_each(|(offset, word)| self.shared.write_common(offset, word));
             }
+            (DEVICE, offset) => self.shared.driver.lock().0.write_config(offset, data),
             (NOTIFY, _) => self.worker.kick(),
             (MSIX_TABLE, offset) => {
                 self.shared.msix.lock().write_table(&*self.shared.chipset, offset, data)

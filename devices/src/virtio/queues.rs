@@ -7,8 +7,9 @@ use virtio_bindings::virtio_config::VIRTIO_F_VERSION_1;
 use virtio_bindings::virtio_ring::{VIRTIO_RING_F_EVENT_IDX, VIRTIO_RING_F_INDIRECT_DESC};
 use virtio_queue::{Queue, QueueOwnedT, QueueState, QueueT};
 
-use super::{Reader, VirtioDevice, Writer, bits};
-use crate::{Memory, StateError};
+use super::{Request, VirtioDevice, bits};
+use crate::bus::read_bytes;
+use crate::{Memory, State, StateError};
 
 pub(super) const QUEUE_SIZE: u16 = 256;
 
@@ -19,7 +20,17 @@ pub(super) const NEEDS_RESET: u8 = 0x40;
 /// What the driver must be told.
 pub(super) enum Event {
     Used(usize),
-    Broken,
+    /// The configuration or the status has changed.
+    Changed,
+}
+
+/// The configuration space as the driver has last seen it.
+#[derive(Clone, Default, Serialize, Deserialize)]
+struct Config {
+    #[serde(with = "serde_bytes")]
+    bytes: Vec<u8>,
+    /// Changes with it, so that the driver can tell a torn read.
+    generation: u8,
 }
 
 pub(super) struct Queues {
@@ -28,6 +39,7 @@ pub(super) struct Queues {
     pub(super) offered: u64,
     accepted: u64,
     status: u8,
+    config: Config,
     pub(super) rings: Vec<Queue>,
 }
 
@@ -53,6 +65,10 @@ pub(super) struct Saved {
     features: u64,
     status: u8,
     rings: Vec<SavedRing>,
+    #[serde(default)]
+    config: Config,
+    #[serde(default)]
+    device: Option<State>,
 }
 
 impl Queues {
@@ -63,7 +79,29 @@ impl Queues {
         let ring = |_| Queue::new(QUEUE_SIZE).expect("the size is a power of two");
         let (offered, rings) =
             (description.features | common, (0..description.queues).map(ring).collect());
-        Self { device, memory, offered, accepted: 0, status: 0, rings }
+        Self { device, memory, offered, accepted: 0, status: 0, config: Config::default(), rings }
+    }
+
+    /// The generation of the configuration space as it is now.
+    pub(super) fn generation(&mut self) -> u8 {
+        let bytes = self.device.config();
+        if bytes != self.config.bytes {
+            self.config = Config { bytes, generation: self.config.generation.wrapping_add(1) };
+        }
+        self.config.generation
+    }
+
+    pub(super) fn read_config(&mut self, offset: u64, data: &mut [u8]) {
+        self.generation();
+        read_bytes(&self.config.bytes, offset, data);
+    }
+
+    pub(super) fn write_config(&mut self, offset: u64, data: &[u8]) {
+        self.device.write_config(offset, data);
+    }
+
+    fn is_running(&self) -> bool {
+        self.status & (FEATURES_OK | DRIVER_OK | NEEDS_RESET) == FEATURES_OK | DRIVER_OK
     }
 
     pub(super) fn status(&self) -> u8 {
@@ -85,7 +123,7 @@ impl Queues {
         if status == 0 {
             (self.status, self.accepted) = (0, 0);
             self.rings.iter_mut().for_each(Queue::reset);
-            return;
+            return self.device.deactivate();
         }
         if self.accepted & !self.offered != 0 || self.accepted & bits(&[VIRTIO_F_VERSION_1]) == 0 {
             status &= !FEATURES_OK;
@@ -102,9 +140,7 @@ impl Queues {
     pub(super) fn serve(&mut self, mut tell: impl FnMut(Event)) -> bool {
         let mut more = false;
         for index in 0..self.rings.len() {
-            let running =
-                self.status & (FEATURES_OK | DRIVER_OK | NEEDS_RESET) == FEATURES_OK | DRIVER_OK;
-            if !running || !self.rings[index].ready() {
+            if !self.is_running() || !self.rings[index].ready() {
                 continue;
             }
             match self.serve_ring(index, || tell(Event::Used(index))) {
@@ -115,9 +151,12 @@ impl Queues {
                         self.device.describe().name
                     );
                     self.status |= NEEDS_RESET;
-                    tell(Event::Broken);
+                    tell(Event::Changed);
                 }
             }
+        }
+        if self.is_running() && self.device.end_round() {
+            tell(Event::Changed);
         }
         more
     }
@@ -136,9 +175,7 @@ impl Queues {
                 return Ok(false);
             };
             let head = chain.head_index();
-            let (input, output) =
-                (Reader::new(memory, chain.clone())?, Writer::new(memory, chain)?);
-            let written = match self.device.serve(index, input, output) {
+            let written = match self.device.serve(index, Request::new(memory, chain)?) {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
                     ring.go_to_previous_position();
                     return Ok(false);
@@ -156,7 +193,8 @@ impl Queues {
 
     pub(super) fn save(&self) -> Saved {
         let rings = self.rings.iter().map(|ring| SavedRing(ring.state())).collect();
-        Saved { features: self.accepted, status: self.status, rings }
+        let (config, device) = (self.config.clone(), self.device.save());
+        Saved { features: self.accepted, status: self.status, rings, config, device }
     }
 
     pub(super) fn restore(&mut self, saved: Saved) -> Result<(), StateError> {
@@ -168,10 +206,12 @@ impl Queues {
         }
         let rings = saved.rings.into_iter().map(|SavedRing(state)| Queue::try_from(state));
         self.rings = rings.collect::<Result<_, _>>().map_err(StateError::invalid)?;
-        (self.accepted, self.status) = (saved.features, saved.status);
+        (self.accepted, self.status, self.config) = (saved.features, saved.status, saved.config);
         if negotiated {
             self.device.activate(self.accepted);
+        } else {
+            self.device.deactivate();
         }
-        Ok(())
+        saved.device.map_or(Ok(()), |state| self.device.restore(&state))
     }
 }

@@ -71,6 +71,9 @@ impl Visit<'_> {
             Opening::Release { lease, key, epoch } => {
                 ledger.release(lease, &key, epoch).map(|()| Answer::Done)
             }
+            Opening::Return { lease, key, epoch, segments } => {
+                ledger.take_back(lease, &key, epoch, &segments).map(|()| Answer::Done)
+            }
             Opening::Reclaim { lease } => {
                 ledger.reclaim(lease, Duration::ZERO).map(|()| Answer::Done)
             }

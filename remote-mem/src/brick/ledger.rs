@@ -102,6 +102,22 @@ impl Ledger {
         Ok(())
     }
 
+    pub(super) fn take_back(
+        &self,
+        lease: LeaseId,
+        key: &Key,
+        epoch: Epoch,
+        segments: &[SegmentId],
+    ) -> Result<(), Refusal> {
+        let loan = self.open(lease, key)?;
+        // Freed outside the loan's lock, which its faults wait for.
+        let removed = loan.change_memory(epoch, |memory| Ok(memory.remove(segments)))?;
+        let freed = removed.free();
+        self.accounts.lock().free += freed;
+        log::info!("{:?} has returned {freed} segments, lease {lease}", loan.name);
+        Ok(())
+    }
+
     pub(super) fn reclaim(&self, lease: LeaseId, age: Duration) -> Result<(), Refusal> {
         let loan = self.loan(lease)?;
         loan.end_if_orphaned(age)?;

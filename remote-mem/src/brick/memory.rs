@@ -188,19 +188,43 @@ impl Memory {
         }
     }
 
-    /// Frees all segments, even if a former owner keeps the file open. Returns their number.
+    /// Takes out those of `ids` that it has.
+    pub(super) fn remove(&mut self, ids: &[SegmentId]) -> Removed {
+        let store = match &self.backing {
+            Backing::Own { .. } => None,
+            Backing::Store(store) => Some(store.clone()),
+        };
+        let segments = ids.iter().filter_map(|id| self.segments.remove(id)).collect();
+        Removed { file: self.file.clone(), store, segments }
+    }
+
+    /// Frees all segments, and returns their number.
     pub(super) fn free(&mut self) -> usize {
-        let count = self.segments();
-        for mut segment in std::mem::take(&mut self.segments).into_values() {
+        let count = self.remove(&Vec::from_iter(self.segments.keys().copied())).free();
+        self.domain = None;
+        count
+    }
+}
+
+/// Segments that no request can reach any more.
+#[must_use]
+pub(super) struct Removed {
+    file: Arc<File>,
+    store: Option<Arc<Store>>,
+    segments: Vec<Segment>,
+}
+
+impl Removed {
+    /// Frees them, even if a former owner keeps the file open. Returns their number.
+    pub(super) fn free(self) -> usize {
+        let count = self.segments.len();
+        for mut segment in self.segments {
             segment.registration = None;
             if allocate(&self.file, PUNCH, segment.offset, SEGMENT_SIZE).is_err() {
                 segment.zero(0..SEGMENT_SIZE);
             }
-            if let Backing::Store(store) = &self.backing {
-                store.free.lock().push(segment.offset);
-            }
+            self.store.iter().for_each(|store| store.free.lock().push(segment.offset));
         }
-        self.domain = None;
         count
     }
 }

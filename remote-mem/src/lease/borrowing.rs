@@ -5,10 +5,13 @@ use std::collections::BTreeSet;
 use super::placement::{Offer, place};
 use super::ticket::{Lender, MAX_BRICKS, Replica, check_wishes};
 use super::{LeaseSettings, Ticket};
-use crate::identity::{BrickId, Key, random};
+use crate::identity::{BrickId, Key, SegmentId, random};
 use crate::net::Endpoint;
 use crate::protocol::{Answer, Opening};
 use crate::{Error, LeaseId, Result, SEGMENT_SIZE};
+
+/// Segments that are returned at a time, so that a keeper is not long from its heartbeat.
+const MAX_RETURN: usize = 4;
 
 /// What each of `urls` offers. All of them must answer, and be different bricks.
 pub(super) fn survey(urls: &[Endpoint], settings: &LeaseSettings) -> Result<Vec<Offer>> {
@@ -27,33 +30,36 @@ pub(super) fn survey(urls: &[Endpoint], settings: &LeaseSettings) -> Result<Vec<
 }
 
 impl Ticket {
-    /// Reserves segments for `size` bytes. If it fails, it leaves none reserved.
+    /// Reserves segments for the first `size` of `span` bytes. If it fails, it leaves none reserved.
     pub(super) fn reserve(
         urls: &[Endpoint],
         size: usize,
+        span: usize,
         settings: &LeaseSettings,
     ) -> Result<Self> {
         check_wishes(urls, settings.replicas)?;
-        let mut ticket =
-            Self::new(LeaseId(random()), urls, settings.replicas, size.div_ceil(SEGMENT_SIZE));
+        let [size, span] = [size, span.max(size)].map(|bytes| bytes.div_ceil(SEGMENT_SIZE));
+        let mut ticket = Self::new(LeaseId(random()), urls, settings.replicas, span);
+        ticket.vacant.extend(size..span);
         let offers = survey(urls, settings)?;
-        let places = ticket.find_room(urls, &offers)?;
+        let places = ticket.find_room(&ticket.lacking(), urls, &offers)?;
         for ((url, (brick, _)), places) in urls.iter().zip(offers).zip(places) {
             ticket
                 .borrow(url, brick, &places, settings)
                 .inspect_err(|_| ticket.abandon(settings))?;
         }
-        for (index, replicas) in ticket.segments.iter_mut().enumerate() {
-            // All of them are zeros. The first is the one that is read, so they take turns at that.
-            replicas.iter_mut().for_each(|replica| replica.whole = true);
-            replicas.rotate_left(index % settings.replicas);
-        }
+        (0..size).for_each(|index| ticket.start_as_zeros(index));
         Ok(ticket)
     }
 
-    /// Places all that it lacks among `offers`, which are those of `urls`.
-    pub(super) fn find_room(&self, urls: &[Endpoint], offers: &[Offer]) -> Result<Vec<Vec<usize>>> {
-        let (places, needed) = (place(self, offers), self.lacking().count());
+    /// Places all of `needs` among `offers`, which are those of `urls`.
+    pub(super) fn find_room(
+        &self,
+        needs: &[usize],
+        urls: &[Endpoint],
+        offers: &[Offer],
+    ) -> Result<Vec<Vec<usize>>> {
+        let (places, needed) = (place(self, needs, offers), needs.len());
         if places.iter().flatten().count() == needed {
             return Ok(places);
         }
@@ -62,6 +68,8 @@ impl Ticket {
             .iter()
             .zip(offers)
             .map(|(url, (_, free))| format!("{url} has {} MiB free", mib(*free)));
+        let silent = self.wanted.iter().filter(|url| !urls.contains(url));
+        let each = each.chain(silent.map(|url| format!("{url} is out of reach")));
         Err(Error::Full { needed_mib: mib(needed), free: each.collect::<Vec<_>>().join(", ") })
     }
 
@@ -83,9 +91,12 @@ impl Ticket {
                 id: brick,
                 key: Key(random()),
                 dropped: false,
+                returning: BTreeSet::new(),
             });
         }
         let key = self.lender(brick).ok_or(Error::Invalid("it takes at most 256 bricks"))?.key;
+        // First, or it could not be known which of the brick's segments are new.
+        while !self.give_back(brick, settings)?.is_empty() {}
         let held: BTreeSet<_> = self.held_by(brick).map(|replica| replica.segment).collect();
         let (lease, epoch, name, client) =
             (self.id, self.epoch, settings.name.clone(), settings.client(url));
@@ -93,13 +104,31 @@ impl Ticket {
             Opening::Lend { brick, lease, key, epoch, name, segments: held.len() + places.len() };
         let (Answer::Lent(all), _) = client.ask(&lend)? else { return Err(client.confused()) };
         let all = BTreeSet::from_iter(all);
-        let new: Vec<_> = all.difference(&held).collect();
-        for (place, &&segment) in
-            places.iter().zip(new.get(..places.len()).ok_or_else(|| client.confused())?)
-        {
+        let mut new = all.difference(&held).copied();
+        for place in places {
+            let segment = new.next().ok_or_else(|| client.confused())?;
             self.segments[*place].push(Replica { brick, segment, whole: false });
         }
+        // Any others are from a request whose answer was lost.
+        self.lender_mut(brick).expect("it has been noted").returning.extend(new);
         Ok(())
+    }
+
+    /// Returns some of the segments that have been vacated on `brick`, and tells which.
+    pub(super) fn give_back(
+        &mut self,
+        brick: BrickId,
+        settings: &LeaseSettings,
+    ) -> Result<Vec<SegmentId>> {
+        let (lease, epoch) = (self.id, self.epoch);
+        let Some(lender) = self.lender_mut(brick).filter(|it| !it.returning.is_empty()) else {
+            return Ok(Vec::new());
+        };
+        let segments: Vec<_> = lender.returning.iter().copied().take(MAX_RETURN).collect();
+        let request = Opening::Return { lease, key: lender.key, epoch, segments: segments.clone() };
+        settings.client(&lender.url).ask(&request)?;
+        lender.returning.retain(|segment| !segments.contains(segment));
+        Ok(segments)
     }
 
     pub(super) fn release_from(&self, lender: &Lender, settings: &LeaseSettings) -> Result<()> {

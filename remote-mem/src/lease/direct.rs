@@ -1,5 +1,6 @@
 //! Direct access: a lease's segments as part of a region, with no pager between.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
@@ -12,32 +13,59 @@ use crate::page::SEGMENT_PAGES;
 use crate::protocol::{Answer, Opening};
 use crate::{Error, Page, Region, Result};
 
+fn pages_of(region: &Region, index: usize) -> Range<usize> {
+    let start = region.private_pages() + index * SEGMENT_PAGES;
+    start..region.pages().min(start + SEGMENT_PAGES)
+}
+
 impl Lease {
     /// Maps the segments over the pages of `region` from `first` on, which must be a multiple of
     /// 2 MiB. The bricks must be on this host.
     ///
     /// No brick can fence a mapping: stop using it before another process takes the lease over.
     pub fn map_into(&self, region: &mut Region, first: Page) -> Result<()> {
-        let ticket = self.ticket();
-        let pages = first.index()..region.pages();
-        if ticket.segments.len() != pages.len().div_ceil(SEGMENT_PAGES)
-            || ticket.segments.iter().any(|all| all.len() != 1)
-        {
-            return Err(Error::Invalid(
-                "direct access takes one replica of each page of the region",
-            ));
+        if self.span() != region.pages().saturating_sub(first.index()).div_ceil(SEGMENT_PAGES) {
+            return Err(Error::Invalid("the lease is not the size of the region"));
+        }
+        region.end_private_pages(first)?;
+        self.map(region, 0..self.span())
+    }
+
+    /// Reserves and maps a segment of a lease that has been mapped into `region`.
+    pub fn grow(&self, region: &Region, index: usize) -> Result<()> {
+        if self.has(index) {
+            return Ok(());
+        }
+        self.occupy(index)?;
+        self.map(region, index..index + 1).inspect_err(|_| drop(self.vacate(index)))
+    }
+
+    /// Gives such a segment back. Private memory, all zeros, takes its place.
+    pub fn shrink(&self, region: &Region, index: usize) -> Result<()> {
+        region.share(pages_of(region, index), None)?;
+        self.vacate(index)
+    }
+
+    fn map(&self, region: &Region, indices: Range<usize>) -> Result<()> {
+        let ticket = self.table();
+        let segments = || ticket.reserved().filter(|(index, _)| indices.contains(index));
+        if segments().any(|(_, replicas)| replicas.len() != 1) {
+            return Err(Error::Invalid("direct access takes one replica of each segment"));
         }
         for lender in &ticket.bricks {
+            let lent: Vec<_> = segments().filter(|(_, it)| it[0].brick == lender.id).collect();
+            if lent.is_empty() {
+                continue;
+            }
             let client = self.settings().client(&lender.url);
             let map = Opening::Map { brick: lender.id, lease: ticket.id, key: lender.key };
             let (Answer::Mapped(offsets), socket) = client.ask(&map)? else {
                 return Err(client.confused());
             };
             let file = receive_file(socket).map_err(|error| client.wire(error))?;
-            let starts = ticket.segments.iter().flatten().zip(pages.clone().step_by(SEGMENT_PAGES));
-            for (replica, start) in starts.filter(|(replica, _)| replica.brick == lender.id) {
-                let offset = offsets.get(&replica.segment).ok_or_else(|| client.confused())?;
-                region.share(start..pages.end.min(start + SEGMENT_PAGES), &file, *offset)?;
+            for (index, replicas) in lent {
+                let offset = offsets.get(&replicas[0].segment).ok_or_else(|| client.confused())?;
+                region.share(pages_of(region, index), Some((&file, *offset)))?;
             }
         }
         Ok(())
@@ -75,7 +103,7 @@ impl Lease {
 
     /// Makes every page zeros. It is for a lease that is mapped; a pager has its own `discard`.
     pub fn wipe(&self) -> Result<()> {
-        (0..self.segments()).try_for_each(|index| {
+        self.table().reserved().try_for_each(|(index, _)| {
             let pages = (index * SEGMENT_PAGES..(index + 1) * SEGMENT_PAGES).map(Page::new);
             self.write(pages.map(|page| (page, None))).map(drop)
         })

@@ -109,6 +109,7 @@ impl Keeper {
                 Err(error) => self.port.set_failure(error.to_string()),
             }
             self.report(&mut reported);
+            self.give_back();
             if broken && !self.port.is_sound() {
                 thread::sleep(RETRY);
             }
@@ -129,6 +130,25 @@ impl Keeper {
             }
         }
         *reported = health;
+    }
+
+    /// Tries to return segments that have been vacated. It never waits for a change to the table,
+    /// which may itself be waiting for this brick.
+    fn give_back(&self) {
+        let in_charge = || self.roster.charge.try_lock().filter(|it| **it == Charge::Everything);
+        let (brick, table) = (self.lender.id, self.roster.view().ticket);
+        let owes = table.lender(brick).is_some_and(|lender| !lender.returning.is_empty());
+        if !owes || !self.port.is_sound() || in_charge().is_none() {
+            return;
+        }
+        let outcome = self.roster.ticket().give_back(brick, &self.roster.settings);
+        if let (Ok(segments), Some(_charge)) = (outcome, in_charge()) {
+            let mut ticket = self.roster.ticket();
+            if let Some(lender) = ticket.lender_mut(brick) {
+                lender.returning.retain(|segment| !segments.contains(segment));
+            }
+            self.roster.replace(ticket);
+        }
     }
 
     /// Tries to release the dropped brick's segments. Returns whether that is the end of it.

@@ -6,7 +6,7 @@
 //! | `borrowing`, `client` | Taking segments from bricks, and giving them back |
 //! | `roster`, `keeper` | The current table with its ports, and the thread that keeps each connected |
 //! | `transfer`, `direct` | Reading and writing the segments, or mapping them |
-//! | `repair` | Changing the table while it is in use |
+//! | `repair`, `resizing` | Changing the table while it is in use |
 
 mod borrowing;
 mod client;
@@ -14,6 +14,7 @@ mod direct;
 mod keeper;
 mod placement;
 mod repair;
+mod resizing;
 mod roster;
 #[cfg(test)]
 mod tests;
@@ -131,7 +132,17 @@ pub struct Lease {
 impl Lease {
     /// Reserves `size` bytes, spread over `bricks`.
     pub fn reserve(bricks: &[Endpoint], size: usize, settings: LeaseSettings) -> Result<Self> {
-        let ticket = Ticket::reserve(bricks, size, &settings)?;
+        Self::reserve_part(bricks, size, size, settings)
+    }
+
+    /// Reserves the first `size` of `span` bytes. The other segments are vacant until it grows.
+    pub fn reserve_part(
+        bricks: &[Endpoint],
+        size: usize,
+        span: usize,
+        settings: LeaseSettings,
+    ) -> Result<Self> {
+        let ticket = Ticket::reserve(bricks, size, span, &settings)?;
         Self::connect(ticket.clone(), settings.clone()).inspect_err(|_| ticket.abandon(&settings))
     }
 
@@ -202,8 +213,13 @@ impl Lease {
         *self.roster.epoch.lock()
     }
 
-    /// Its size in segments, not counting their copies.
+    /// The segments that it has reserved, not counting their copies.
     pub fn segments(&self) -> usize {
+        self.roster.view.read().ticket.reserved().count()
+    }
+
+    /// The same, with the vacant ones.
+    pub(crate) fn span(&self) -> usize {
         self.roster.view.read().ticket.segments.len()
     }
 

@@ -16,16 +16,21 @@ struct Account {
     places: Vec<usize>,
 }
 
-/// For each offer, the indices of the segments of which it gets a replica. The bricks take turns,
-/// unless going to the emptiest first finds room for more.
-pub(super) fn place(ticket: &Ticket, offers: &[Offer]) -> Vec<Vec<usize>> {
-    let in_turn = place_by(ticket, offers, |account| account.held);
-    let emptiest_first = place_by(ticket, offers, |account| Reverse(account.free));
+/// For each offer, those of the ascending `needs` that it meets. Each is the index of a segment that
+/// wants one more replica. The bricks take turns, unless going to the emptiest first finds room for more.
+pub(super) fn place(ticket: &Ticket, needs: &[usize], offers: &[Offer]) -> Vec<Vec<usize>> {
+    let in_turn = place_by(ticket, needs, offers, |account| account.held);
+    let emptiest_first = place_by(ticket, needs, offers, |account| Reverse(account.free));
     let count = |places: &[Vec<usize>]| places.iter().map(Vec::len).sum::<usize>();
     if count(&emptiest_first) > count(&in_turn) { emptiest_first } else { in_turn }
 }
 
-fn place_by<K: Ord>(ticket: &Ticket, offers: &[Offer], rank: fn(&Account) -> K) -> Vec<Vec<usize>> {
+fn place_by<K: Ord>(
+    ticket: &Ticket,
+    needs: &[usize],
+    offers: &[Offer],
+    rank: fn(&Account) -> K,
+) -> Vec<Vec<usize>> {
     let open = |&(brick, free): &Offer| Account {
         brick,
         free,
@@ -33,7 +38,7 @@ fn place_by<K: Ord>(ticket: &Ticket, offers: &[Offer], rank: fn(&Account) -> K) 
         places: Vec::new(),
     };
     let mut accounts: Vec<_> = offers.iter().map(open).collect();
-    for index in ticket.lacking() {
+    for &index in needs {
         let eligible = accounts.iter_mut().filter(|account| {
             let has_one =
                 ticket.segments[index].iter().any(|replica| replica.brick == account.brick);
@@ -54,7 +59,8 @@ mod tests {
 
     fn places(segments: usize, replicas: usize, free: &[usize]) -> Vec<Vec<usize>> {
         let offers: Vec<_> = (0..).map(BrickId).zip(free.iter().copied()).collect();
-        place(&Ticket::new(LeaseId(0), &[], replicas, segments), &offers)
+        let ticket = Ticket::new(LeaseId(0), &[], replicas, segments);
+        place(&ticket, &ticket.lacking(), &offers)
     }
 
     #[test]

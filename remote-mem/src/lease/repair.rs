@@ -46,8 +46,8 @@ impl Lease {
                 return Err(Error::SameBrick(twin.url.clone(), url.clone()));
             }
         }
-        if ticket.lacking().count() > self.ticket().lacking().count() {
-            ticket.find_room(&asked, &offers)?;
+        if ticket.lacking().len() > self.ticket().lacking().len() {
+            ticket.find_room(&ticket.lacking(), &asked, &offers)?;
         }
         self.install(ticket).inspect(|()| self.roster.raise_alarm())
     }
@@ -133,41 +133,64 @@ impl Lease {
         client.status().map(|brick| (brick.id, brick.free_segments))
     }
 
-    /// Borrows segments for the replicas that are missing. Returns whether any still are.
-    pub(crate) fn replenish(&self) -> bool {
-        let charge = self.roster.charge.lock();
-        let (view, mut ticket) = (self.roster.view(), self.ticket());
-        if *charge != Charge::Everything || ticket.lacking().next().is_none() {
-            return false;
-        }
+    /// The wanted bricks that can be borrowed from now, and what each offers.
+    pub(super) fn offers(&self) -> (Vec<Endpoint>, Vec<Offer>) {
+        let view = self.roster.view();
         // A dropped brick lends anew only once it has let the old segments go.
         let is_ailing = |url: &Endpoint| {
-            view.lenders().any(|(it, port)| it.url == *url && (it.dropped || !port.is_sound()))
+            view.lenders().filter(|(it, _)| it.url == *url).any(|(it, port)| {
+                let is_used = view.ticket.held_by(it.id).next().is_some();
+                it.dropped || is_used && port.is_out_of_reach_for(Duration::from_nanos(1))
+            })
         };
         let (mut urls, mut offers) = (Vec::new(), Vec::<Offer>::new());
         for url in view.ticket.wanted.iter().filter(|url| !is_ailing(url)) {
             let is_new = |brick: BrickId| {
                 offers.iter().all(|(other, _)| *other != brick)
-                    && ticket.lender(brick).is_none_or(|it| it.url == *url)
+                    && view.ticket.lender(brick).is_none_or(|it| it.url == *url)
             };
             if let Some(offer) = self.offer(url).ok().filter(|(brick, _)| is_new(*brick)) {
-                urls.push(url);
+                urls.push(url.clone());
                 offers.push(offer);
             }
         }
+        (urls, offers)
+    }
+
+    /// Adds replicas on `brick` to `ticket`, which is to be the next table.
+    pub(super) fn borrow(
+        &self,
+        ticket: &mut Ticket,
+        url: &Endpoint,
+        brick: BrickId,
+        places: &[usize],
+    ) -> Result<()> {
+        let outcome = ticket.borrow(url, brick, places, self.settings());
+        // While a brick makes many segments ready, its other answers are late.
+        let view = self.roster.view();
+        let busy = view.live().filter(|(lender, _)| lender.id == brick && !places.is_empty());
+        busy.for_each(|(_, port)| port.excuse());
+        outcome
+    }
+
+    /// Borrows segments for the replicas that are missing. Returns whether any still are.
+    pub(crate) fn replenish(&self) -> bool {
+        let (charge, mut ticket) = (self.roster.charge.lock(), self.ticket());
+        let needs = ticket.lacking();
+        if *charge != Charge::Everything || needs.is_empty() {
+            return false;
+        }
+        let (urls, offers) = self.offers();
         let mut trouble = "no other brick that answers has room; mend one, or add one".to_owned();
         for ((url, (brick, _)), places) in
-            urls.into_iter().zip(&offers).zip(place(&ticket, &offers))
+            urls.iter().zip(&offers).zip(place(&ticket, &needs, &offers))
         {
-            if let Err(error) = ticket.borrow(url, *brick, &places, self.settings()) {
+            if let Err(error) = self.borrow(&mut ticket, url, *brick, &places) {
                 trouble = error.to_string();
             }
-            // While a brick makes many segments ready, its other answers are late.
-            let busy = view.live().filter(|(lender, _)| lender.id == *brick && !places.is_empty());
-            busy.for_each(|(_, port)| port.excuse());
         }
         ticket.bricks.sort_by_key(|lender| lender.dropped);
-        let lacking = ticket.lacking().next().is_some();
+        let lacking = !ticket.lacking().is_empty();
         *self.roster.trouble.lock() = lacking.then_some(trouble);
         self.install(ticket).is_err() || lacking
     }

@@ -116,12 +116,12 @@ impl View {
         &self.ports[self.index(brick)]
     }
 
-    /// Where to read `page`: from the first whole replica that answers, if any does.
-    pub(super) fn locate(&self, page: Page) -> (&Arc<Port>, Address) {
+    /// Where to read `page`: from the first whole replica that answers, if any does. `None` if
+    /// its segment is vacant.
+    pub(super) fn locate(&self, page: Page) -> Option<(&Arc<Port>, Address)> {
         let whole = self.ticket.replicas_of(page).iter().filter(|replica| replica.whole);
-        let best = whole.min_by_key(|replica| !self.port(replica.brick).is_sound());
-        let best = best.expect("every segment has a whole replica");
-        (self.port(best.brick), best.address(page))
+        let best = whole.min_by_key(|replica| !self.port(replica.brick).is_sound())?;
+        Some((self.port(best.brick), best.address(page)))
     }
 
     /// The worst that can be said of any segment. `trouble` tells why replicas are missing.
@@ -136,12 +136,13 @@ impl View {
         if let Some(cause) = segments.iter().flatten().find_map(|replica| of(replica).cause()) {
             return Health::Degraded(cause.to_owned());
         }
-        let is_short = |all: &&Vec<Replica>| all.iter().filter(|it| it.whole).count() < *replicas;
-        match segments.iter().filter(is_short).count() {
+        let copies =
+            self.ticket.reserved().map(|(_, all)| all.iter().filter(|it| it.whole).count());
+        match copies.filter(|copies| copies < replicas).count() {
             0 => Health::Healthy,
             short => Health::Degraded(format!(
                 "{short} of {} segments have fewer than {replicas} copies: {}",
-                segments.len(),
+                self.ticket.reserved().count(),
                 trouble.as_deref().unwrap_or("they are being rebuilt"),
             )),
         }

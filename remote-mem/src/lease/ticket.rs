@@ -1,5 +1,7 @@
 //! The segment table. It only knows and decides; it does no I/O.
 
+use std::collections::BTreeSet;
+
 use serde::{Deserialize, Serialize};
 
 use crate::identity::{BrickId, Key, SegmentId};
@@ -28,6 +30,9 @@ pub struct Ticket {
     pub(super) bricks: Vec<Lender>,
     /// In the order of the region's pages.
     pub(super) segments: Vec<Vec<Replica>>,
+    /// The indices of those that are not reserved, and so have no replica.
+    #[serde(default)]
+    pub(super) vacant: BTreeSet<usize>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -37,6 +42,10 @@ pub(super) struct Lender {
     pub(super) key: Key,
     /// It has no replica any more, and is listed only until it has been told so.
     pub(super) dropped: bool,
+    /// Segments that it has yet to confirm having back. They are never used again, because a
+    /// request to free them may be on its way.
+    #[serde(default)]
+    pub(super) returning: BTreeSet<SegmentId>,
 }
 
 /// Every replica gets every write, and only whole ones are read.
@@ -75,19 +84,47 @@ impl Ticket {
             wanted,
             bricks: Vec::new(),
             segments,
+            vacant: BTreeSet::new(),
         }
     }
 
     /// Checks a ticket that came from another process.
     pub(super) fn validate(&self) -> Result<()> {
         check_wishes(&self.wanted, self.replicas)?;
-        let is_sound = |replicas: &Vec<Replica>| {
+        let is_sound = |(_, replicas): (_, &Vec<Replica>)| {
             replicas.len() <= 2 * MAX_REPLICAS
                 && replicas.iter().any(|replica| replica.whole)
                 && replicas.iter().all(|it| self.lender(it.brick).is_some_and(|it| !it.dropped))
         };
-        let valid = self.bricks.len() <= MAX_BRICKS && self.segments.iter().all(is_sound);
+        let is_empty = |index: &usize| self.segments.get(*index).is_some_and(Vec::is_empty);
+        let valid = self.bricks.len() <= MAX_BRICKS
+            && self.reserved().all(is_sound)
+            && self.vacant.iter().all(is_empty);
         valid.then_some(()).ok_or(Error::Invalid("the segment table does not match its bricks"))
+    }
+
+    /// The segments that are not vacant, each with its index.
+    pub(super) fn reserved(&self) -> impl Iterator<Item = (usize, &Vec<Replica>)> {
+        self.segments.iter().enumerate().filter(|(index, _)| !self.vacant.contains(index))
+    }
+
+    /// Notes that the replicas of a segment are new, and so are whole as they are.
+    pub(super) fn start_as_zeros(&mut self, index: usize) {
+        let replicas = &mut self.segments[index];
+        replicas.iter_mut().for_each(|replica| replica.whole = true);
+        // The first is the one that is read, so they take turns at that.
+        replicas.rotate_left(index % self.replicas);
+    }
+
+    pub(super) fn vacate(&mut self, index: usize) {
+        self.vacant.insert(index);
+        for Replica { brick, segment, .. } in std::mem::take(&mut self.segments[index]) {
+            self.lender_mut(brick).map(|lender| lender.returning.insert(segment));
+        }
+    }
+
+    pub(super) fn lender_mut(&mut self, brick: BrickId) -> Option<&mut Lender> {
+        self.bricks.iter_mut().find(|lender| lender.id == brick)
     }
 
     pub(super) fn lender(&self, brick: BrickId) -> Option<&Lender> {
@@ -138,12 +175,15 @@ impl Ticket {
     }
 
     /// For each replica that is missing from the wanted bricks, the index of its segment.
-    pub(super) fn lacking(&self) -> impl Iterator<Item = usize> {
-        self.segments.iter().enumerate().flat_map(|(index, replicas)| {
-            let placed = replicas.iter().filter(|replica| self.is_wanted(replica.brick)).count();
-            let room = (2 * MAX_REPLICAS).saturating_sub(replicas.len());
-            std::iter::repeat_n(index, self.replicas.saturating_sub(placed).min(room))
-        })
+    pub(super) fn lacking(&self) -> Vec<usize> {
+        self.reserved()
+            .flat_map(|(index, replicas)| {
+                let placed =
+                    replicas.iter().filter(|replica| self.is_wanted(replica.brick)).count();
+                let room = (2 * MAX_REPLICAS).saturating_sub(replicas.len());
+                std::iter::repeat_n(index, self.replicas.saturating_sub(placed).min(room))
+            })
+            .collect()
     }
 
     /// The replicas that are being built, each with the index of its segment.

@@ -7,14 +7,12 @@ use std::time::{Duration, Instant};
 use super::{Health, Lease};
 use crate::link::Port;
 use crate::protocol::{Address, MAX_BATCH};
-use crate::{Page, PageBuf, Result};
+use crate::{Error, Page, PageBuf, Result};
 
 impl Lease {
     /// The port from which to read `page`, and its address there.
-    pub(crate) fn locate(&self, page: Page) -> (Arc<Port>, Address) {
-        let view = self.roster.view.read();
-        let (port, address) = view.locate(page);
-        (port.clone(), address)
+    pub(crate) fn locate(&self, page: Page) -> Option<(Arc<Port>, Address)> {
+        self.roster.view.read().locate(page).map(|(port, address)| (port.clone(), address))
     }
 
     /// Repeats `attempt` through a fail-over, but not through a stall.
@@ -41,7 +39,8 @@ impl Lease {
 
     pub(super) fn read_once(&self, pages: &[Page], mut buffer: &mut [PageBuf]) -> Result<usize> {
         let view = self.roster.view();
-        let places: Vec<_> = pages.iter().map(|page| view.locate(*page)).collect();
+        let places: Option<Vec<_>> = pages.iter().map(|page| view.locate(*page)).collect();
+        let places = places.ok_or(Error::Invalid("a stored page in a vacant segment"))?;
         let groups = places.chunk_by(|(a, _), (b, _)| Arc::ptr_eq(a, b));
         let read = |batch: &[(&Arc<Port>, Address)]| {
             let addresses: Vec<_> = batch.iter().map(|(_, address)| *address).collect();

@@ -14,8 +14,9 @@ use crate::{
     Error, Health, Lease, LeaseSettings, PAGE_SIZE, Page, PageSet, Region, Result, Runs, Shaping,
 };
 
-/// Small, because a fault on a page of the batch waits for all of it.
-const DRAIN_BATCH: usize = 32;
+/// For fetches while the memory is in use. Small, because a fault on a page of the batch waits for
+/// all of it: with 64, the mean fault is half as long again.
+const DRAIN_BATCH: usize = 16;
 
 impl Pager {
     /// A pager for a lease that another process still owns. It only reads, until
@@ -33,7 +34,7 @@ impl Pager {
     }
 
     fn has_bricks(&self) -> bool {
-        self.cache.lease.segments() > 0
+        self.cache.lease.span() > 0
     }
 
     /// Takes the set that [`Self::depart`] returned, before any page is used.
@@ -117,7 +118,8 @@ impl Pager {
                 break;
             }
             let stored = |page: &Page| state.table.origin(*page) == Origin::Brick;
-            let batch: Vec<_> = pages.by_ref().take(MAX_BATCH).filter(stored).collect();
+            let size = if state.evicting { DRAIN_BATCH } else { MAX_BATCH };
+            let batch: Vec<_> = pages.by_ref().take(size).filter(stored).collect();
             drop(state);
             bytes += self.cache.fetch(&batch, &mut buffer)?;
         }

@@ -1,7 +1,8 @@
 //! The region and its table, kept in step, and what the pager's threads share besides.
 //!
-//! Locks are taken in the order writer, a port's bulk link, table, the lease's view. The fault thread
-//! takes only the last two, and nobody touches the region's pages or waits for a peer under those.
+//! Locks are taken in the order writer, the lease's charge, a port's bulk link, table, the lease's view.
+//! The fault thread takes only the last two, and nobody touches the region's pages or waits for a peer
+//! under those.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -94,7 +95,7 @@ impl Cache {
     pub(super) fn locate(&self, table: &Table, page: Page) -> Option<(Arc<Port>, Address)> {
         match table.origin(page) {
             Origin::Zeros => None,
-            Origin::Brick => Some(self.lease.locate(page)),
+            Origin::Brick => self.lease.locate(page),
             Origin::Source => Some((self.source.clone(), Address(page.index()))),
         }
     }

@@ -111,7 +111,7 @@ impl Pager {
         settings: PagerSettings,
         uffd: Uffd,
     ) -> Result<Self> {
-        if lease.segments() != region.pages().div_ceil(SEGMENT_PAGES)
+        if lease.span() != region.pages().div_ceil(SEGMENT_PAGES)
             || region.private_pages() < region.pages()
         {
             return Err(Error::Invalid("the lease is not the size of the region"));
@@ -204,8 +204,37 @@ impl Pager {
     /// Makes `pages` zeros, and frees them here and on their bricks without fetching or writing
     /// any. After an error, call it again.
     pub fn discard(&self, pages: Range<usize>) -> Result<()> {
-        self.check(pages.end)?;
-        self.writer.lock().discard(pages)
+        self.discard_all(&[pages])
+    }
+
+    /// The same for many `ranges`, which share their requests to the bricks.
+    pub fn discard_all(&self, ranges: &[Range<usize>]) -> Result<()> {
+        ranges.iter().try_for_each(|pages| self.check(pages.end))?;
+        self.writer.lock().discard(ranges)
+    }
+
+    fn pages_of(&self, index: usize) -> Range<usize> {
+        let page =
+            |index: usize| index.saturating_mul(SEGMENT_PAGES).min(self.cache.region.pages());
+        page(index)..page(index.saturating_add(1))
+    }
+
+    /// Reserves the vacant segment with this `index`. Its pages are zeros.
+    pub fn grow(&self, index: usize) -> Result<()> {
+        if self.cache.lease.has(index) {
+            return Ok(());
+        }
+        self.cache.lease.occupy(index)?;
+        let forgotten = self.writer.lock().discard(&[self.pages_of(index)]);
+        forgotten.inspect_err(|_| drop(self.shrink(index)))
+    }
+
+    /// Gives the segment with this `index` back. Its pages can still be used, but take no memory on
+    /// any brick: they turn to zeros whenever they are evicted.
+    pub fn shrink(&self, index: usize) -> Result<()> {
+        let mut writer = self.writer.lock();
+        writer.forget(&[self.pages_of(index)])?;
+        self.cache.lease.vacate(index)
     }
 
     /// Copies the pages from `first` on, wherever they are, without bringing any into the cache.

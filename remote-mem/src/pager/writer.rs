@@ -37,10 +37,12 @@ pub(super) struct Survey {
     pub(super) gone: Vec<Page>,
 }
 
-/// Sends those of `pages` that differ from their stored copies. Returns the bytes sent.
+/// Sends those of `pages` that differ from their stored copies, unless their segment is vacant. Returns
+/// the bytes sent.
 pub(super) fn store(cache: &Cache, pages: &[Page], contents: &[PageBuf]) -> Result<usize> {
     let digests = contents.iter().map(|contents| (contents, cache.digest(contents)));
     let mut writes: Vec<_> = pages.iter().copied().zip(digests).collect();
+    writes.retain(|(page, _)| cache.lease.backs(*page));
     let mut state = cache.state.lock();
     writes.retain(|&(page, (_, digest))| state.table.begin_write(page, digest));
     drop(state);
@@ -181,18 +183,25 @@ impl Writer {
         Ok(bytes)
     }
 
-    /// Makes `pages` zeros. If a brick fails, they are zeros all the same, but may take room there.
-    pub(super) fn discard(&mut self, pages: Range<usize>) -> Result<()> {
+    /// Makes the pages of `ranges` zeros without telling any brick. Returns those that were stored.
+    pub(super) fn forget(&mut self, ranges: &[Range<usize>]) -> Result<Vec<Page>> {
         self.settle()?;
         let mut stored = Vec::new();
-        for start in pages.clone().step_by(BATCH) {
-            let chunk = start..pages.end.min(start + BATCH);
-            let mut state = self.cache.state.lock();
-            stored.extend(
-                chunk.clone().map(Page::new).filter(|page| state.table.stored().contains(*page)),
-            );
-            self.cache.redirect(&mut state, chunk, Origin::Zeros);
+        for pages in ranges {
+            for start in pages.clone().step_by(BATCH) {
+                let chunk = start..pages.end.min(start + BATCH);
+                let mut state = self.cache.state.lock();
+                let all = chunk.clone().map(Page::new);
+                stored.extend(all.filter(|page| state.table.stored().contains(*page)));
+                self.cache.redirect(&mut state, chunk, Origin::Zeros);
+            }
         }
+        Ok(stored)
+    }
+
+    /// Makes them zeros. If a brick fails, they are zeros all the same, but may take room there.
+    pub(super) fn discard(&mut self, ranges: &[Range<usize>]) -> Result<()> {
+        let stored = self.forget(ranges)?;
         let mut chunks = stored.chunks(page::SEGMENT_PAGES);
         chunks.try_for_each(|chunk| {
             self.cache.lease.write(chunk.iter().map(|page| (*page, None))).map(drop)

@@ -7,11 +7,13 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::sync::OnceLock;
 
 use nix::errno::Errno;
+use nix::fcntl::{FcntlArg, fcntl};
+use parking_lot::Mutex;
 use vm_memory::{MmapRegion, VolatileMemory, VolatileSlice};
 
 use super::Uffd;
 use crate::page::MAX_PAGES;
-use crate::{Error, PAGE_SIZE, Page, PageBuf, Result};
+use crate::{Error, PAGE_SIZE, Page, PageBuf, PageSet, Result, Runs};
 
 const HUGE_PAGE: usize = 2 << 20;
 const HUGE_PAGES: usize = HUGE_PAGE / PAGE_SIZE;
@@ -26,6 +28,8 @@ pub struct Region {
     start: usize,
     pages: usize,
     private_pages: usize,
+    /// The shared pages that can be freed by making holes in their file.
+    sparse: Mutex<PageSet>,
     /// Dropped after `mapping`: without it, missing pages would read as zeros.
     uffd: OnceLock<Uffd>,
 }
@@ -39,7 +43,9 @@ impl Region {
         let mapping = MmapRegion::new(size.next_multiple_of(HUGE_PAGE) + HUGE_PAGE);
         let mapping = mapping.map_err(io::Error::other).map_err(Error::system("map memory"))?;
         let (start, pages) = (mapping.as_ptr().addr().wrapping_neg() % HUGE_PAGE, size / PAGE_SIZE);
-        let region = Self { mapping, start, pages, private_pages: pages, uffd: OnceLock::new() };
+        let sparse = PageSet::new(pages).into();
+        let region =
+            Self { mapping, start, pages, private_pages: pages, sparse, uffd: OnceLock::new() };
         // Pages shared with a child could not be moved.
         region
             .advise(0..region.pages(), libc::MADV_DONTFORK)
@@ -57,24 +63,49 @@ impl Region {
         self.private_pages
     }
 
-    /// Puts `file`, from `offset` on, in the place of `pages`.
-    pub(crate) fn share(&mut self, pages: Range<usize>, file: &File, offset: u64) -> Result<()> {
-        let range = self.addresses(pages.clone());
+    /// Sets the pages from `first` on aside for [`Self::share`].
+    pub(crate) fn end_private_pages(&mut self, first: Page) -> Result<()> {
+        let is_aligned = first.index().is_multiple_of(HUGE_PAGES) && first.index() <= self.pages;
+        is_aligned
+            .then(|| self.private_pages = first.index())
+            .ok_or(Error::Invalid("direct memory must start at a multiple of 2 MiB"))
+    }
+
+    /// Puts a file, from an offset on, in the place of a segment's `pages`, or else zeros.
+    pub(crate) fn share(&self, pages: Range<usize>, file: Option<(&File, u64)>) -> Result<()> {
+        let (range, mut sparse) = (self.addresses(pages.clone()), self.sparse.lock());
+        assert!(pages.start >= self.private_pages && range.start.is_multiple_of(HUGE_PAGE));
         let (start, size) =
             (self.as_ptr().with_addr(range.start).cast(), range.len().next_multiple_of(HUGE_PAGE));
-        if !range.start.is_multiple_of(HUGE_PAGE) || size != range.len() && pages.end != self.pages
-        {
-            return Err(Error::Invalid("direct memory must start at a multiple of 2 MiB"));
-        }
-        let (protection, flags) =
-            (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_SHARED | libc::MAP_FIXED);
-        // SAFETY: it replaces a part of our own mapping, which nobody can be using.
+        let (flags, descriptor, offset) = match file {
+            Some((file, offset)) => (libc::MAP_SHARED, file.as_raw_fd(), offset.cast_signed()),
+            None => (libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE, -1, 0),
+        };
+        let protection = libc::PROT_READ | libc::PROT_WRITE;
+        // SAFETY: it replaces, at one instant, a part of our own mapping into which no reference points.
         let mapped = unsafe {
-            libc::mmap(start, size, protection, flags, file.as_raw_fd(), offset.cast_signed())
+            libc::mmap(start, size, protection, flags | libc::MAP_FIXED, descriptor, offset)
         };
         Errno::result(mapped).map_err(Error::system("map a brick's memory"))?;
-        self.private_pages = self.private_pages.min(pages.start);
+        // Only the file that a brick makes for one lease is sealed.
+        let seals = file.and_then(|(file, _)| fcntl(file, FcntlArg::F_GET_SEALS).ok());
+        sparse.set_range(pages, seals.is_some_and(|seals| seals & libc::F_SEAL_SHRINK != 0));
         Ok(())
+    }
+
+    /// Frees `pages` of a region that has no pager. They read as zeros again, but for those on a
+    /// brick's `--memory-file`: its room must stay reserved, so they stay as they are.
+    ///
+    /// It asks no brick to do this, whose late answer could come after the pages are in use again.
+    pub fn discard(&self, pages: Range<usize>) {
+        let border = self.private_pages.clamp(pages.start, pages.end);
+        self.drop_pages(pages.start..border);
+        let sparse = self.sparse.lock();
+        let shared = (border..pages.end).map(Page::new).filter(|page| sparse.contains(*page));
+        for run in shared.collect::<Runs>().ranges() {
+            // It fails only if the brick has sealed more than it should.
+            let _ = self.advise(run, libc::MADV_REMOVE);
+        }
     }
 
     /// Its first byte. The pointer is valid as long as the region lives.

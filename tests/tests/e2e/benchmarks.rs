@@ -50,3 +50,22 @@ fn the_cache_is_measured_against_its_baselines() -> Outcome {
     }
     Ok(())
 }
+
+#[test]
+fn the_policy_holds_little_more_than_demand_in_a_simulation_that_says_what_it_is() -> Outcome {
+    let (table, results) = bench("elastic --discard 16M")?;
+    assert!(
+        table.starts_with("A simulation")
+            && results["discards"][1]["discard_ms"].as_f64() > Some(0.0)
+    );
+    for row in &results["simulation"].as_array().ok_or("no rows")?[..2] {
+        let [peak, demand, held, short] =
+            ["peak_mib", "mean_demand_mib", "mean_held_mib", "short_seconds"]
+                .map(|figure| row[figure].as_f64().unwrap_or(f64::NAN));
+        assert!(
+            (peak / demand - 4.0).abs() < 0.01 && held <= 1.3 * demand && short == 0.0,
+            "{row}"
+        );
+    }
+    Ok(())
+}

@@ -9,13 +9,13 @@ use serde_json::json;
 use tests::{Outcome, assert_empty, assert_refused, churn, process_status, site};
 use vmm::Mode;
 
-struct Files {
+pub(crate) struct Files {
     state: PathBuf,
     memory: PathBuf,
 }
 
 impl Files {
-    fn of(site: &Site, vm: &VmmProcess) -> Outcome<Self> {
+    pub(crate) fn of(site: &Site, vm: &VmmProcess) -> Outcome<Self> {
         let files = Self { state: site.path("state"), memory: site.path("memory") };
         vm.set_paused(true)?;
         files.create(vm).map(|()| files)
@@ -28,7 +28,7 @@ impl Files {
         )?)
     }
 
-    fn load(&self, vm: &VmmProcess) -> Outcome {
+    pub(crate) fn load(&self, vm: &VmmProcess) -> Outcome {
         let backend = json!({ "backend_type": "File", "backend_path": self.memory });
         Ok(vm.api.put(
             "/snapshot/load",

@@ -7,6 +7,7 @@ mod remote_memory;
 use std::path::PathBuf;
 use std::str::FromStr;
 
+use balloon::{Resizing, SizeError};
 use devices::PciBus;
 use macaddr::MacAddr6;
 use serde::{Deserialize, Serialize};
@@ -30,10 +31,7 @@ pub enum ConfigError {
     Vcpus(u32),
     #[error("a VM cannot have {0} MiB of memory; give it from {MIN_MEMORY_MIB} MiB to 4 TiB")]
     Memory(usize),
-    #[error(
-        "a VM can have {} drives, network interfaces and entropy devices in all",
-        PciBus::SLOTS
-    )]
+    #[error("a VM can have {} drives, network interfaces and other devices in all", PciBus::SLOTS)]
     TooManyDevices,
     #[error("{0:?} is no id; use up to {MAX_ID} letters, digits, hyphens and underscores")]
     Id(String),
@@ -63,6 +61,8 @@ pub enum ConfigError {
     Override(&'static str, String),
     #[error("the VM's RAM is local, so it has no cache to resize")]
     NoCache,
+    #[error(transparent)]
+    Size(#[from] SizeError),
 }
 
 /// A whole VM.
@@ -74,8 +74,10 @@ pub struct VmConfig {
     pub boot: Option<BootSource>,
     /// How many vCPUs it has: cores of one socket.
     pub vcpus: u32,
-    /// The RAM that the guest sees.
+    /// The RAM that the guest boots with.
     pub memory_mib: usize,
+    /// How that changes.
+    pub resizing: Resizing,
     /// Where that RAM lives, unless it is local.
     pub remote_memory: Option<RemoteMemory>,
     /// Its disks. The root device comes first on the bus, and the others in this order.
@@ -94,6 +96,7 @@ impl Default for VmConfig {
             boot: None,
             vcpus: 1,
             memory_mib: 128,
+            resizing: Resizing::default(),
             remote_memory: None,
             drives: Vec::new(),
             networks: Vec::new(),
@@ -199,7 +202,10 @@ fn distinct(
 
 impl VmConfig {
     fn devices(&self) -> usize {
-        self.drives.len() + self.networks.len() + usize::from(self.entropy)
+        let (balloon, area) =
+            (self.resizing.any_balloon(), self.resizing.any_hotplug(self.memory_mib));
+        let others = [self.entropy, balloon.is_some(), area.is_some()].map(usize::from);
+        self.drives.len() + self.networks.len() + others.iter().sum::<usize>()
     }
 
     /// Checks all that can be checked without the host.
@@ -207,6 +213,7 @@ impl VmConfig {
         check((1..=MAX_VCPUS).contains(&self.vcpus), ConfigError::Vcpus(self.vcpus))?;
         let sizes = MIN_MEMORY_MIB..=MAX_MEMORY_MIB;
         check(sizes.contains(&self.memory_mib), ConfigError::Memory(self.memory_mib))?;
+        self.resizing.validate(self.memory_mib)?;
         check(self.devices() <= PciBus::SLOTS, ConfigError::TooManyDevices)?;
         check(self.drives.iter().filter(|drive| drive.root).count() < 2, ConfigError::TwoRoots)?;
 
@@ -233,17 +240,18 @@ impl VmConfig {
         those(true).chain(those(false))
     }
 
-    /// The kernel's command line. The root device comes first, so that the user's words win.
+    /// The kernel's command line. What we add comes first, so that the user's words win.
     pub(crate) fn command_line(&self) -> Result<String, ConfigError> {
         let boot = self.boot.as_ref().ok_or(ConfigError::NoKernel)?;
         let given = boot.command_line.as_deref().unwrap_or(DEFAULT_COMMAND_LINE).trim();
         let pci_off = given.split_whitespace().any(|word| word == "pci=off");
         check(!pci_off || self.devices() == 0, ConfigError::PciOff)?;
-        let Some(root) = self.drives.iter().find(|drive| drive.root) else {
-            return Ok(given.to_owned());
-        };
-        let device =
-            root.partuuid.as_ref().map_or("/dev/vda".into(), |id| format!("PARTUUID={id}"));
-        Ok(format!("root={device} {} {given}", if root.read_only { "ro" } else { "rw" }))
+        let root = self.drives.iter().find(|drive| drive.root).map(|root| {
+            let device =
+                root.partuuid.as_ref().map_or("/dev/vda".into(), |id| format!("PARTUUID={id}"));
+            format!("root={device} {}", if root.read_only { "ro" } else { "rw" })
+        });
+        let parts = [root.as_deref(), self.resizing.kernel_arguments(), Some(given)];
+        Ok(Vec::from_iter(parts.into_iter().flatten()).join(" "))
     }
 }

@@ -7,7 +7,7 @@ use kvm_bindings::{
     KVM_CAP_MANUAL_DIRTY_LOG_PROTECT2, KVM_DIRTY_LOG_MANUAL_PROTECT_ENABLE, KVMIO,
     kvm_clear_dirty_log, kvm_enable_cap,
 };
-use remote_mem::{PAGE_SIZE, PageSet, WriteLog};
+use remote_mem::{PageSet, WriteLog};
 use vm_memory::GuestMemoryBackend;
 use vmm_sys_util::ioctl::ioctl_with_ref;
 use vmm_sys_util::ioctl_iowr_nr;
@@ -32,22 +32,20 @@ pub(crate) struct DirtyLog(pub(crate) Arc<Vm>);
 
 impl WriteLog for DirtyLog {
     fn collect(&self, written: &mut PageSet) -> io::Result<()> {
-        let mut words = written.words_mut();
-        for (slot, range) in (0..).zip(self.0.memory.iter()) {
-            let these =
-                words.split_off_mut(..range.size() / PAGE_SIZE / 64).expect("the set covers RAM");
-            let by_guest = self.0.fd.get_dirty_log(slot, range.size())?;
-            these.iter_mut().zip(by_guest).for_each(|(word, guest)| *word |= guest);
-            (**range).bitmap().drain_into(these);
+        let (vm, words) = (&self.0, written.words_mut());
+        for (slot, extent) in &vm.slots.lock().extents {
+            let by_guest = vm.fd.get_dirty_log(*slot, extent.size)?;
+            words[extent.words()].iter_mut().zip(by_guest).for_each(|(word, guest)| *word |= guest);
+        }
+        for (extent, range) in vm.layout.extents().zip(vm.memory.iter()) {
+            (**range).bitmap().drain_into(&mut words[extent.words()]);
         }
         Ok(())
     }
 
     fn rearm(&self, pages: &PageSet) -> io::Result<()> {
-        let mut words = pages.words();
-        for (slot, range) in (0..).zip(self.0.memory.iter()) {
-            let these =
-                words.split_off(..range.size() / PAGE_SIZE / 64).expect("the set covers RAM");
+        for (&slot, extent) in &self.0.slots.lock().extents {
+            let these = &pages.words()[extent.words()];
             let num_pages = (these.len() * 64).try_into().expect("RAM has a limit");
             let mut clear = kvm_clear_dirty_log { slot, num_pages, ..Default::default() };
             clear.__bindgen_anon_1.dirty_bitmap = these.as_ptr().cast_mut().cast();

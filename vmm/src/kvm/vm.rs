@@ -1,18 +1,20 @@
 //! The VM: its memory slots, its interrupt controllers, and the guest's request to stop.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use devices::{Chipset, Memory, PowerRequest, WriteMarks};
 use kvm_bindings::{KVM_MEM_LOG_DIRTY_PAGES, kvm_msi, kvm_userspace_memory_region};
 use kvm_ioctls::{IoEventAddress, Kvm, NoDatamatch, VmFd};
 use parking_lot::Mutex;
-use remote_mem::{PAGE_SIZE, Region};
+use remote_mem::Region;
 use serde::{Deserialize, Serialize};
-use vm_memory::bitmap::NewBitmap;
+use vm_memory::bitmap::{Bitmap, NewBitmap};
 use vm_memory::mmap::MmapRegionBuilder;
 use vm_memory::{GuestAddress, GuestMemoryBackend, GuestMemoryRegion, GuestRegionMmap};
 use vmm_sys_util::eventfd::EventFd;
 
+use crate::ram::{Extent, Layout};
 use crate::{Error, Result, x86};
 
 /// Why a guest cannot go on as it is.
@@ -23,68 +25,110 @@ pub(crate) enum Stop {
     Crash(String),
 }
 
+/// The slots before those of plugged segments.
+const FIXED_SLOTS: u32 = 3;
+
+/// The RAM that the guest can reach.
+pub(super) struct Slots {
+    pub(super) extents: BTreeMap<u32, Extent>,
+    logs_writes: bool,
+}
+
 pub(crate) struct Vm {
     pub(crate) fd: VmFd,
     /// Points into the region. Whoever keeps a clone must keep the `Vm` too, as devices do.
     pub(crate) memory: Memory,
-    _region: Arc<Region>,
+    region: Arc<Region>,
+    pub(super) layout: Layout,
+    pub(super) slots: Mutex<Slots>,
     /// The first one that nobody has acted on.
     pub(crate) stop: Mutex<Option<Stop>>,
     on_stop: Box<dyn Fn() + Send + Sync>,
 }
 
 impl Vm {
-    /// A VM whose RAM is `region`. `on_stop` is called when [`Self::stop`] has been set.
+    /// A VM whose RAM is `region`. If that `is_paged`, writes are logged and all of it can be reached.
+    /// `on_stop` is called when [`Self::stop`] has been set.
     pub(crate) fn new(
         kvm: &Kvm,
         region: Arc<Region>,
-        log_writes: bool,
+        layout: Layout,
+        is_paged: bool,
         on_stop: impl Fn() + Send + Sync + 'static,
     ) -> Result<Self> {
         let fd = kvm.create_vm().map_err(Error::system("create a VM"))?;
-        let memory = Self::view(&region);
+        let extents =
+            (0..).zip(layout.extents().filter(|it| is_paged || *it != layout.area())).collect();
+        let (memory, slots) =
+            (Self::view(&region, layout), Slots { extents, logs_writes: is_paged }.into());
         let vm = Self {
             fd,
             memory,
-            _region: region,
+            region,
+            layout,
+            slots,
             stop: Mutex::new(None),
             on_stop: Box::new(on_stop),
         };
         vm.prepare_dirty_log()?;
         // Before the interrupt controllers, after which each change to the slots takes far longer.
-        vm.log_writes(log_writes)?;
+        vm.log_writes(is_paged)?;
         x86::add_platform(&vm.fd).map(|()| vm)
     }
 
     /// The region, cut into the ranges that the guest sees.
-    fn view(region: &Region) -> Memory {
-        let mut offset = 0;
-        let ranges = x86::ram_ranges(region.pages() * PAGE_SIZE).map(|(start, size)| {
+    fn view(region: &Region, layout: Layout) -> Memory {
+        let ranges = layout.extents().map(|extent @ Extent { address, offset, size }| {
+            assert!(extent.pages().end <= region.pages());
             let builder = MmapRegionBuilder::new_with_bitmap(size, WriteMarks::with_len(size));
-            // SAFETY: the ranges add up to the region, which outlives the view: see `Self::memory`.
+            // SAFETY: the range is in the region, which outlives the view: see `Self::memory`.
             let builder = unsafe { builder.with_raw_mmap_pointer(region.as_ptr().add(offset)) };
-            offset += size;
             let mapping = builder.build().expect("the pointer is aligned");
-            GuestRegionMmap::new(mapping, GuestAddress(start)).expect("RAM has a limit")
+            GuestRegionMmap::new(mapping, GuestAddress(address)).expect("RAM has a limit")
         });
         Memory::from_regions(ranges.collect()).expect("the ranges ascend")
     }
 
+    fn set_slot(&self, slot: u32, extent: &Extent, logs_writes: bool) -> Result<()> {
+        assert!(extent.pages().end <= self.region.pages());
+        let slot = kvm_userspace_memory_region {
+            slot,
+            flags: if logs_writes { KVM_MEM_LOG_DIRTY_PAGES } else { 0 },
+            guest_phys_addr: extent.address,
+            memory_size: extent.size as u64,
+            userspace_addr: (self.region.as_ptr().addr() + extent.offset) as u64,
+        };
+        // SAFETY: the region is only ever copied from and to, and every vCPU keeps it mapped.
+        unsafe { self.fd.set_user_memory_region(slot) }
+            .map_err(Error::system("give the guest its RAM"))
+    }
+
     /// Gives the guest its RAM, with or without a log of its writes.
     pub(crate) fn log_writes(&self, log: bool) -> Result<()> {
-        for (slot, range) in (0..).zip(self.memory.iter()) {
-            let slot = kvm_userspace_memory_region {
-                slot,
-                flags: if log { KVM_MEM_LOG_DIRTY_PAGES } else { 0 },
-                guest_phys_addr: range.start_addr().0,
-                memory_size: range.len(),
-                userspace_addr: range.as_ptr().addr() as u64,
-            };
-            // SAFETY: the region is only ever copied from and to, and every vCPU keeps it mapped.
-            unsafe { self.fd.set_user_memory_region(slot) }
-                .map_err(Error::system("give the guest its RAM"))?;
+        let mut slots = self.slots.lock();
+        slots.logs_writes = log;
+        slots.extents.iter().try_for_each(|(slot, extent)| self.set_slot(*slot, extent, log))
+    }
+
+    /// Lets the guest reach a segment of the hot-plug area, which is at `extent`, or ends that.
+    pub(crate) fn set_segment(&self, segment: usize, extent: Option<Extent>) -> Result<()> {
+        let slot = FIXED_SLOTS + u32::try_from(segment).expect("RAM has a limit");
+        let mut slots = self.slots.lock();
+        if let Some(extent) = extent {
+            self.set_slot(slot, &extent, slots.logs_writes)?;
+            slots.extents.insert(slot, extent);
+        } else if let Some(old) = slots.extents.get(&slot) {
+            self.set_slot(slot, &Extent { size: 0, ..*old }, false)?;
+            slots.extents.remove(&slot);
         }
         Ok(())
+    }
+
+    /// Puts `extent` in the log of writes.
+    pub(crate) fn mark_written(&self, extent: &Extent) {
+        let (range, start) =
+            self.memory.to_region_addr(GuestAddress(extent.address)).expect("it is RAM");
+        range.bitmap().mark_dirty(start.0.try_into().expect("RAM has a limit"), extent.size);
     }
 
     pub(crate) fn request_stop(&self, stop: Stop) {

@@ -69,10 +69,13 @@ pub(super) struct Copier<'a> {
 impl<'a> Copier<'a> {
     fn start(machine: &'a Machine) -> Result<Self> {
         let (region, log) = (&*machine.ram.region, DirtyLog(machine.vm.clone()));
-        let [mut dirty, written] = [(); 2].map(|()| PageSet::new(region.pages()));
-        dirty.set_range(0..region.private_pages(), true);
-        let copier = Self { region, log, dirty, written, buffer: vec![[0; PAGE_SIZE]; MAX_PAGES] };
-        machine.vm.log_writes(region.private_pages() > 0).map(|()| copier)
+        let [dirty, written] = [(); 2].map(|()| PageSet::new(region.pages()));
+        let mut copier =
+            Self { region, log, dirty, written, buffer: vec![[0; PAGE_SIZE]; MAX_PAGES] };
+        machine.vm.log_writes(region.private_pages() > 0)?;
+        // Afterwards, so that a segment that is plugged meanwhile is either listed or logged.
+        machine.supply.extents().iter().for_each(|it| copier.dirty.set_range(it.pages(), true));
+        Ok(copier)
     }
 
     fn dirty(&mut self, last: bool) -> std::io::Result<Vec<Page>> {

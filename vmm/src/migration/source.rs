@@ -52,7 +52,9 @@ pub(crate) fn send(
             stopped: None,
             page_time: Duration::ZERO,
         };
+        let freeze = machine.supply.freeze();
         source.run(&turn, config);
+        drop(freeze);
         // Its taps and disks are closed before this VMM can take another.
         drop(machine);
     })?;

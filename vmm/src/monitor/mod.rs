@@ -1,5 +1,6 @@
 //! The commands, and whose turn it is to change the machine.
 
+mod resizing;
 mod turn;
 
 use std::path::Path;

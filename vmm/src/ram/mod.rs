@@ -1,6 +1,8 @@
 //! Guest RAM, which is local, paged or direct, and who owns its segments.
 
+mod layout;
 mod report;
+mod supply;
 mod trace;
 
 use std::sync::Arc;
@@ -10,7 +12,9 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use remote_mem::{Health, Lease, PAGE_SIZE, Page, PageBuf, Pager, Region, Ticket, is_zero};
 
+pub(crate) use layout::{Extent, Layout};
 pub use report::{BrickReport, FaultTimes, MemoryReport, MemoryState};
+pub(crate) use supply::Supply;
 use trace::Trace;
 
 use crate::{Access, ConfigError, Error, Result, Settings, VmConfig};
@@ -52,12 +56,13 @@ impl Remote {
 
 pub(crate) struct Ram {
     pub(crate) region: Arc<Region>,
+    pub(crate) layout: Layout,
     /// `None` for local RAM.
     pub(crate) remote: Option<Remote>,
     /// Whether this process is sure that the VM is its own. Only then does it free the segments.
     owned: AtomicBool,
     /// Whether private pages may be missing, because the source of a migration has yet to send them.
-    pub(crate) incomplete: AtomicBool,
+    pub(crate) incomplete: Arc<AtomicBool>,
     trace: Mutex<Option<Trace>>,
 }
 
@@ -68,12 +73,14 @@ impl Ram {
         ticket: Option<Ticket>,
         settings: &Settings,
     ) -> Result<Self> {
-        let (mut region, is_new) = (Region::new(config.memory_size())?, ticket.is_none());
+        let layout = Layout::of(config);
+        let (mut region, is_new) = (Region::new(layout.region_size())?, ticket.is_none());
         let ram = |region, remote| Self {
             region,
             remote,
             owned: is_new.into(),
-            incomplete: false.into(),
+            layout,
+            incomplete: Arc::default(),
             trace: None.into(),
         };
         let Some(wanted) = &config.remote_memory else {
@@ -83,11 +90,14 @@ impl Ram {
         if wanted.local_mib >= config.memory_mib {
             return Err(ConfigError::Direct("local_mib must be less than the VM's memory").into());
         }
-        let (local, mut settings) = (wanted.local_mib << 20, settings.for_lease());
+        let (local, mut settings) = (layout.local, settings.for_lease());
         settings.replicas = wanted.replicas as usize;
         let lease = match ticket {
             Some(ticket) => Lease::join(ticket, settings),
-            None => Lease::reserve(&wanted.bricks, config.memory_size() - local, settings),
+            None => {
+                let (size, span) = (config.memory_size() - local, layout.region_size() - local);
+                Lease::reserve_part(&wanted.bricks, size, span, settings)
+            }
         }?;
         if wanted.access == Access::Direct {
             let mapped = lease.map_into(&mut region, Page::new(local / PAGE_SIZE));
@@ -95,6 +105,9 @@ impl Ram {
             // If the mapping has failed, dropping this gives a new lease back.
             let (region, lease) = (Arc::new(region), Arc::new(lease));
             let ram = ram(region.clone(), Some(Remote::Direct(lease.clone())));
+            if is_new {
+                ram.own();
+            }
             return Ok(mapped.and_then(|()| lease.gather_huge_pages(&region)).map(|()| ram)?);
         }
         let (region, launch) = (Arc::new(region), if is_new { Pager::start } else { Pager::join });
@@ -122,6 +135,7 @@ impl Ram {
 
     pub(crate) fn own(&self) {
         self.owned.store(true, Ordering::SeqCst);
+        self.direct().into_iter().for_each(Lease::take_charge);
     }
 
     /// Gives the segments back, if they are ours. A paged guest that still runs waits at its next

@@ -101,8 +101,8 @@ impl<'a> BootImages<'a> {
         let kernel = self.load_kernel(memory)?;
         let initrd = self.load_initrd(memory, &kernel)?;
         let info = match kernel.entry {
-            Entry::Pvh(_) => start_info(memory, initrd),
-            Entry::Linux(_) => zero_page(memory, initrd, kernel.header),
+            Entry::Pvh(_) => start_info(memory_map(config), initrd),
+            Entry::Linux(_) => zero_page(memory_map(config), initrd, kernel.header),
         };
         let structures = [
             (low::BOOT_INFO, info),
@@ -173,10 +173,12 @@ fn narrow(value: u64) -> u32 {
 }
 
 /// The address, size and type of each range of memory.
-fn memory_map(memory: &Memory) -> Vec<(u64, u64, u32)> {
-    let ram = memory.iter().map(|range| {
-        let start = range.start_addr().0.max(low::END);
-        (start, range.last_addr().0 + 1 - start, RAM)
+type MemoryMap = Vec<(u64, u64, u32)>;
+
+fn memory_map(config: &VmConfig) -> MemoryMap {
+    let ram = super::ram_ranges(config.memory_size()).map(|(address, size)| {
+        let start = address.max(low::END);
+        (start, address + size as u64 - start, RAM)
     });
     [(0, low::RAM_END, RAM), (low::ACPI, low::END - low::ACPI, RESERVED)]
         .into_iter()
@@ -184,14 +186,14 @@ fn memory_map(memory: &Memory) -> Vec<(u64, u64, u32)> {
         .collect()
 }
 
-fn zero_page(memory: &Memory, initrd: Range<u64>, mut hdr: setup_header) -> Vec<u8> {
+fn zero_page(map: MemoryMap, initrd: Range<u64>, mut hdr: setup_header) -> Vec<u8> {
     const UNKNOWN_LOADER: u8 = 0xff;
     hdr.type_of_loader = UNKNOWN_LOADER;
     hdr.cmd_line_ptr = low::COMMAND_LINE;
     (hdr.ramdisk_image, hdr.ramdisk_size) =
         (narrow(initrd.start), narrow(initrd.end - initrd.start));
     let mut params = boot_params { hdr, acpi_rsdp_addr: low::ACPI, ..boot_params::default() };
-    for (addr, size, r#type) in memory_map(memory) {
+    for (addr, size, r#type) in map {
         params.e820_table[usize::from(params.e820_entries)] =
             boot_e820_entry { addr, size, r#type };
         params.e820_entries += 1;
@@ -200,8 +202,7 @@ fn zero_page(memory: &Memory, initrd: Range<u64>, mut hdr: setup_header) -> Vec<
 }
 
 /// PVH's start info, followed by its one module and its memory map.
-fn start_info(memory: &Memory, initrd: Range<u64>) -> Vec<u8> {
-    let map = memory_map(memory);
+fn start_info(map: MemoryMap, initrd: Range<u64>) -> Vec<u8> {
     let module = hvm_modlist_entry {
         paddr: initrd.start,
         size: initrd.end - initrd.start,

@@ -106,12 +106,12 @@ impl CpuModel {
         String::from_utf8_lossy(words.as_bytes()).into_owned()
     }
 
-    /// Checks that `host` can run a guest of this model with `memory` bytes of RAM.
+    /// Checks that `host` can run a guest of this model whose RAM ends at `end`.
     pub(crate) fn check(
         &self,
         host: &Self,
         scales_tsc: bool,
-        memory: usize,
+        end: u64,
     ) -> std::result::Result<(), CpuError> {
         if self.vendor() != host.vendor() {
             return Err(CpuError::Vendor { guest: self.vendor(), host: host.vendor() });
@@ -126,9 +126,7 @@ impl CpuModel {
         if !missing.is_empty() {
             return Err(CpuError::Features(missing.join(", ")));
         }
-        let last =
-            super::ram_ranges(memory).last().map_or(0, |(start, size)| start + size as u64 - 1);
-        let (needed, bits) = (last.ilog2() + 1, host.leaf(0x8000_0008, 0)[EAX] & 0xff);
+        let (needed, bits) = ((end - 1).ilog2() + 1, host.leaf(0x8000_0008, 0)[EAX] & 0xff);
         if needed > bits {
             return Err(CpuError::AddressBits { needed, host: bits });
         }

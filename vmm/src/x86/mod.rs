@@ -46,6 +46,12 @@ pub(crate) fn ram_ranges(size: usize) -> impl Iterator<Item = (u64, usize)> {
     [(0, low), (1 << 32, size - low)].into_iter().filter(|(_, size)| *size > 0)
 }
 
+/// Where the hot-plug area of a guest with `size` bytes of RAM starts. Linux's memory blocks can be as
+/// large as its alignment.
+pub(crate) fn hotplug_address(size: usize) -> u64 {
+    address(size).max(1 << 32).next_multiple_of(2 << 30)
+}
+
 /// Where the guest sees the byte at `offset` in its RAM.
 pub(crate) fn address(offset: usize) -> u64 {
     offset

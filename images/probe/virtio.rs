@@ -1,0 +1,103 @@
+//! A polling driver for brickvm's balloon and hot-plug area, which does whatever it is told.
+
+use core::sync::atomic::{Ordering, fence};
+
+use crate::machine::{self, pci};
+use crate::pages::PAGE;
+
+const BALLOON: u32 = 5;
+const MEM: u32 = 24;
+const F_REPORTING: u32 = 1 << 5;
+const NOTIFY: usize = 0x3000;
+const NEXT: u64 = 1 << 32;
+const WRITABLE: u64 = 2 << 32;
+
+/// A page for each of 3 queues of each device, and one for a request and its answer.
+#[repr(align(4096))]
+struct Pages(#[expect(dead_code, reason = "it is reached by its address")] [u8; 7 * PAGE]);
+static mut PAGES: Pages = Pages([0; _]);
+
+fn page(index: usize) -> usize {
+    (&raw mut PAGES).expose_provenance() + index * PAGE
+}
+
+fn put<T>(address: usize, value: T) {
+    // SAFETY: callers pass a device's register, or a place in `PAGES`, aligned for `T`.
+    unsafe { (address as *mut T).write_volatile(value) }
+}
+
+fn get<T>(address: usize) -> T {
+    // SAFETY: as in `put`.
+    unsafe { (address as *const T).read_volatile() }
+}
+
+struct Device {
+    registers: usize,
+    first_ring: usize,
+}
+
+impl Device {
+    /// Finds the device, and sets it up unless that has been done.
+    fn open(kind: u32, features: u32, first_ring: usize) -> Self {
+        machine::map_memory(4 << 30);
+        let slot = (1..32).find(|slot| pci::read(*slot, 0) >> 16 == 0x1040 + kind);
+        let slot = slot.expect("there is no such device");
+        let registers = pci::read(slot, 0x10) as usize & !0xf;
+        pci::write(slot, 4, 6);
+        if get::<u8>(registers + 0x14) == 0 {
+            for (half, bits) in [(0_u32, features), (1, 1)] {
+                put(registers + 0x08, half);
+                put(registers + 0x0c, bits);
+            }
+            put(registers + 0x14, 0xb_u8);
+            for queue in 0..3 {
+                let ring = page(first_ring + queue) as u32;
+                put(registers + 0x16, queue as u16);
+                put(registers + 0x18, 2_u16);
+                (0..3).for_each(|part| put(registers + 0x20 + 8 * part, ring + 64 * part as u32));
+                put(registers + 0x1c, 1_u16);
+            }
+            put(registers + 0x14, 0xf_u8);
+        }
+        Self { registers, first_ring }
+    }
+
+    /// Submits the buffers at these addresses, with these sizes and flags, and waits for their use.
+    fn ask(&self, queue: usize, buffers: &[(usize, u64)]) {
+        let ring = page(self.first_ring + queue);
+        for (index, (address, rest)) in buffers.iter().enumerate() {
+            put(ring + 16 * index, [*address as u64, rest | 1 << 48]);
+        }
+        let submitted = get::<u16>(ring + 66).wrapping_add(1);
+        put(ring + 66, submitted);
+        fence(Ordering::SeqCst);
+        put(self.registers + NOTIFY, queue as u16);
+        while get::<u16>(ring + 130) != submitted {
+            core::hint::spin_loop();
+        }
+    }
+}
+
+/// Makes one request of virtio-mem, and returns the kind of its answer and the state in it.
+pub fn mem(kind: u64, address: u64, blocks: u64) -> [u16; 2] {
+    let (request, answer) = (page(6), page(6) + 64);
+    put(request, [kind, address, blocks]);
+    Device::open(MEM, 0, 0).ask(0, &[(request, 24 | NEXT), (answer, 10 | WRITABLE)]);
+    [get(answer), get(answer + 8)]
+}
+
+/// Puts pages in the balloon, in no helpful order.
+pub fn inflate(address: usize, pages: usize) {
+    let device = Device::open(BALLOON, F_REPORTING, 3);
+    for done in (0..pages).step_by(256) {
+        let count = 256.min(pages - done);
+        (0..count)
+            .for_each(|at| put(page(6) + 4 * at, (address / PAGE + done + count - 1 - at) as u32));
+        device.ask(0, &[(page(6), 4 * count as u64)]);
+    }
+}
+
+/// Reports pages as free.
+pub fn report(address: usize, pages: usize) {
+    Device::open(BALLOON, F_REPORTING, 3).ask(2, &[(address, (pages * PAGE) as u64 | WRITABLE)]);
+}

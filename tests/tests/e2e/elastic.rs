@@ -1,0 +1,182 @@
+//! Debian's kernel with its own balloon and hot-plug drivers, in the lab.
+
+use std::time::Duration;
+
+use harness::{BrickProcess, Site, Transport, VmmProcess};
+use images::{Lab, LabKernel, SmallGuest};
+use serde_json::{Value, json};
+use tests::{Outcome, assert_empty, assert_refused, brickvm, eventually, in_lab, size};
+use vmm::{BalloonStatus, ElasticReport, ElasticState, HotplugStatus, Mode};
+
+use crate::linux::assert_log_is_clean;
+use crate::snapshots::Files;
+
+fn in_current_lab(test: impl FnOnce(Site) -> Outcome) -> Outcome {
+    in_lab(|| Ok(Lab::get(LabKernel::Current)?), test)
+}
+
+/// Starts `brickvm run` with 256 MiB guaranteed.
+fn run(site: &Site, arguments: &str) -> Outcome<VmmProcess> {
+    let (guest, mut run) = (SmallGuest::get()?, site.command());
+    run.args("run --memory 256M --timeout 2min --cmdline".split(' ')).arg("console=ttyS0 quiet");
+    run.arg("--kernel").arg(guest.vmlinux).arg("--initrd").arg(guest.initrd);
+    let mut vm = site.vmm_with(run.args(arguments.split(' ')))?;
+    vm.console.set_patience(Duration::from_secs(size(300, 1800)));
+    vm.console.expect(SmallGuest::PROMPT)?;
+    Ok(vm)
+}
+
+fn report(vm: &VmmProcess) -> Outcome<ElasticReport> {
+    Ok(vm.api.get("/elastic-memory")?)
+}
+
+fn await_state(vm: &VmmProcess, state: ElasticState, word: &str) -> Outcome {
+    eventually("the VM names the obstacle", || {
+        let report = report(vm)?;
+        Ok(report.state == state && report.cause.is_some_and(|cause| cause.contains(word)))
+    })
+}
+
+fn lent(brick: &BrickProcess) -> Outcome<usize> {
+    let status = brick.status()?;
+    Ok(status.capacity_segments - status.free_segments)
+}
+
+/// Runs a process of so many MiB to its end, and returns the most that `brick` had lent meanwhile.
+fn hog(vm: &mut VmmProcess, brick: &BrickProcess, mib: usize) -> Outcome<usize> {
+    assert_eq!(vm.console.shell(&format!("/hog {mib}"))?, "verified");
+    assert_eq!(vm.console.shell("dmesg | grep -i 'out of memory' || true")?, "");
+    lent(brick)
+}
+
+#[test]
+fn a_guest_grows_for_a_process_that_would_be_killed_and_gives_the_memory_back() -> Outcome {
+    in_current_lab(|site| {
+        let (brick, mib) = (site.brick(Transport::Unix, 2048)?, size(400, 1229));
+        let mut vm = run(&site, &format!("--max-memory 2G --brick {}", brick.url))?;
+        let resize = |vm: &VmmProcess, arguments| {
+            brickvm(&site, &format!("resize --api-sock {} {arguments}", vm.socket.display()))
+        };
+        assert_eq!(resize(&vm, "256M")?, "256 MiB (256 to 2048, held at 256)\n");
+        assert_refused(vm.console.shell(&format!("/hog {mib}")), &["Killed"]);
+        vm.console.shell("dmesg -c | grep -q 'Out of memory: Killed process'")?;
+
+        resize(&vm, "--automatic")?;
+        let growth = hog(&mut vm, &brick, mib)? - 2;
+        assert!(growth * 128 > mib - 256);
+        eventually("the brick has 80% back", || Ok((lent(&brick)? - 2) * 5 <= growth))?;
+        let decisions = report(&vm)?.decisions;
+        println!("{growth} segments were lent for the growth, and {} are still", lent(&brick)? - 2);
+        assert!(decisions.iter().all(|it| vm.process.log().contains(&it.reason)), "{decisions:?}");
+        let shrinks = decisions
+            .iter()
+            .skip_while(|it| it.to_mib >= it.from_mib || it.reason.contains("operator"));
+        assert!(
+            shrinks.clone().count() > 0 && shrinks.clone().all(|it| it.to_mib <= it.from_mib),
+            "{decisions:?}"
+        );
+
+        assert_eq!(resize(&vm, "333M")?, "333 MiB (256 to 2048, held at 333)\n");
+        vm.console.shell("echo offline >/sys/devices/system/memory/auto_online_blocks")?;
+        vm.api.patch("/elastic-memory", json!({ "target_mib": 1024 }))?;
+        await_state(&vm, ElasticState::Offline, "memhp_default_state=online")?;
+        vm.console.shell("rmmod virtio_balloon")?;
+        await_state(&vm, ElasticState::NoDriver, "virtio_balloon")?;
+        assert_log_is_clean(&mut vm)?;
+        assert!(vm.process.terminate()?.success());
+        assert_empty(&brick);
+        Ok(())
+    })
+}
+
+#[test]
+fn three_guests_that_could_take_the_pool_twice_over_peak_in_turn() -> Outcome {
+    in_current_lab(|site| {
+        let (pool, max, mib) = size((1408, 1024, 330), (2688, 2048, 1229));
+        assert!(3 * max >= 2 * pool);
+        let brick = site.brick(Transport::Unix, pool)?;
+        let start = |access| {
+            run(&site, &format!("--max-memory {max}M --brick {} --access {access}", brick.url))
+        };
+        let mut vms = [start("direct")?, start(size("direct", "paged"))?, start("direct")?];
+        for vm in &mut vms {
+            eventually("there is room for a peak", || Ok(lent(&brick)? * 128 + mib + 128 <= pool))?;
+            assert!(hog(vm, &brick, mib)? * 128 + mib > pool, "two peaks would have fitted");
+        }
+
+        // One takes all that there is, and another gets its turn when that is given back.
+        let [first, _, last] = &mut vms;
+        last.api.patch("/elastic-memory", json!({ "target_mib": max }))?;
+        eventually("it has grown", || Ok(report(last)?.current_mib >= 768))?;
+        first.api.patch("/elastic-memory", json!({ "target_mib": max }))?;
+        await_state(first, ElasticState::PoolEmpty, "the bricks are full")?;
+        last.api.patch("/elastic-memory", json!({ "target_mib": 256 }))?;
+        eventually("it has grown", || Ok(report(first)?.current_mib >= 768))?;
+        vms.iter_mut().try_for_each(assert_log_is_clean)
+    })
+}
+
+#[test]
+fn data_survives_resizing_through_a_fault_storm_migrations_and_a_snapshot() -> Outcome {
+    in_current_lab(|site| {
+        let (guest, brick) = (SmallGuest::get()?, site.brick(Transport::Unix, 512)?);
+        let vmm = || site.vmm_with(site.command().args(["--timeout", "2min"]));
+        let (mut vm, arguments) =
+            (vmm()?, "console=ttyS0 quiet memhp_default_state=online_movable");
+        vm.api.put("/boot-source", json!({ "kernel_image_path": guest.vmlinux, "initrd_path": guest.initrd, "boot_args": arguments }))?;
+        vm.api.put("/machine-config", json!({ "vcpu_count": 2, "mem_size_mib": 192 }))?;
+        let balloon = json!({ "amount_mib": 0, "deflate_on_oom": true, "stats_polling_interval_s": 1, "free_page_reporting": true });
+        vm.api.put("/balloon", balloon)?;
+        vm.api.put("/hotplug/memory", json!({ "total_size_mib": 256 }))?;
+        vm.use_bricks(&[&brick.url], 64)?;
+        vm.act("InstanceStart")?;
+        vm.console.expect(SmallGuest::PROMPT)?;
+        vm.console.shell("head -c 4000000 /dev/urandom >/tmp/kept; md5sum /tmp/kept >/tmp/sum")?;
+        vm.api.patch("/remote-memory", json!({ "cache_mib": 32 }))?;
+        vm.console.shell("(/hog 40 1000000 >/tmp/rounds &)")?;
+
+        let resize = |vm: &VmmProcess, (balloon, plugged): (usize, usize)| -> Outcome {
+            vm.api.patch("/balloon", json!({ "amount_mib": balloon }))?;
+            Ok(vm.api.patch("/hotplug/memory", json!({ "requested_size_mib": plugged }))?)
+        };
+        let settle = |vm: &mut VmmProcess, sizes| -> Outcome {
+            eventually("the guest has followed", || {
+                let (balloon, area): (BalloonStatus, HotplugStatus) =
+                    (vm.api.get("/balloon/statistics")?, vm.api.get("/hotplug/memory")?);
+                Ok((balloon.actual_mib, area.plugged_size_mib) == sizes)
+            })?;
+            let two_more = "n=$(wc -l </tmp/rounds); until [ $(wc -l </tmp/rounds) -gt $((n + 1)) ]; do pidof hog >/dev/null || break; sleep 1; done";
+            assert_eq!(
+                vm.console.shell(&format!(
+                    "{two_more}; pidof hog >/dev/null && md5sum -c /tmp/sum && sort -u /tmp/rounds"
+                ))?,
+                "/tmp/kept: OK\nverified"
+            );
+            Ok(())
+        };
+        let steps = [((48, 150), Mode::Handoff), ((0, 20), Mode::Flush)];
+        for (sizes, mode) in steps.into_iter().cycle().take(size(2, 10)) {
+            let next = vmm()?;
+            let url = next.listen()?;
+            resize(&vm, sizes)?;
+            vm.migrate(&url, mode)?;
+            vm = next;
+            settle(&mut vm, sizes)?;
+        }
+
+        resize(&vm, (32, 40))?;
+        let files = Files::of(&site, &vm)?;
+        assert!(vm.process.terminate()?.success());
+        assert_empty(&brick);
+        let mut vm = vmm()?;
+        files.load(&vm)?;
+        settle(&mut vm, (32, 40))?;
+        eventually("its statistics are of today", || {
+            let statistics: Value = vm.api.get("/balloon/statistics")?;
+            let total =
+                vm.console.shell("awk '/MemTotal/ { print $2 }' /proc/meminfo")?.parse::<u64>()?;
+            Ok(statistics["total_memory"] == total << 10)
+        })?;
+        assert_log_is_clean(&mut vm)
+    })
+}
