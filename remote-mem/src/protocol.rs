@@ -23,6 +23,9 @@ pub(crate) const MAX_ANSWER: usize = 16 << 20;
 /// Pages in one request: as many as `Header::zeros` has bits.
 pub(crate) const MAX_BATCH: usize = 64;
 
+/// The pages that a brick frees in one go, in which it serves no bid for their lease.
+pub(crate) const MAX_RUN: usize = 4096;
+
 /// What a connection is for. Demand fetches have their own, so that nothing queues before them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Channel {
@@ -201,6 +204,8 @@ pub(crate) mod code {
     /// Bids for the lease with the header's epoch; the reply has the winner's. Also the heartbeat.
     /// In the place of `zeros` is the version of the bidder's segment table.
     pub(crate) const CLAIM: u32 = 4;
+    /// Discards a run of pages from each address on. In the place of `zeros` is the runs' length.
+    pub(crate) const DISCARD: u32 = 5;
 
     pub(crate) const OK: u32 = 0x100;
     pub(crate) const STALE: u32 = 0x101;

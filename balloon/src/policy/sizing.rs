@@ -19,7 +19,7 @@ const STEP_TIME: Duration = Duration::from_secs(2);
 const MARGIN: usize = 32;
 
 pub(super) struct Sizing {
-    /// The peaks of what was worth keeping within the hold: each is lower and later than the last.
+    /// The peaks of what was worth keeping within the hold: each is later than the last, and no higher.
     peaks: VecDeque<(Duration, usize)>,
     hold: Duration,
     last_change: Duration,
@@ -34,7 +34,7 @@ impl Sizing {
     }
 
     fn note(&mut self, now: Duration, worth_keeping: usize) {
-        while self.peaks.back().is_some_and(|(_, peak)| *peak <= worth_keeping) {
+        while self.peaks.back().is_some_and(|(_, peak)| *peak < worth_keeping) {
             self.peaks.pop_back();
         }
         self.peaks.push_back((now, worth_keeping));
@@ -72,6 +72,7 @@ impl Sizing {
             Some(lasted) if lasted > PARDON => self.hold = MIN_HOLD.max(self.hold / 2),
             _ => {}
         }
+        self.note(now, larger);
         self.last_change = now;
         Some((larger, reason))
     }
@@ -86,7 +87,9 @@ impl Sizing {
         let floor = self.peaks[0].1.max(limits.guaranteed);
         let excess = target.saturating_sub(floor);
         let frees_a_segment = limits.whole(floor) < limits.whole(target);
-        if now - self.last_change < STEP_TIME || excess < MARGIN && !frees_a_segment {
+        // While demand is still rising, the balloon would soon have to be deflated again.
+        let is_worth_inflating = excess >= MARGIN && now - self.peaks[0].0 > self.hold / 2;
+        if now - self.last_change < STEP_TIME || !frees_a_segment && !is_worth_inflating {
             return None;
         }
         // Whole segments on the way down, so that the balloon is inflated only for the last part.

@@ -93,6 +93,18 @@ fn the_balloon_is_deflated_before_anything_is_plugged() {
 }
 
 #[test]
+fn a_guest_that_keeps_growing_slowly_is_never_shrunk() {
+    for steps_per_mib in [2, 5, 50] {
+        let (mut trace, mut usable) = (Trace::new(), GUARANTEED);
+        for step in 0..1000 * steps_per_mib {
+            trace.demand = IDLE + step / steps_per_mib;
+            let before = std::mem::replace(&mut usable, trace.step().usable);
+            assert!(usable >= before, "at {} MiB", trace.demand);
+        }
+    }
+}
+
+#[test]
 fn pressure_cancels_a_shrink() {
     let mut trace = Trace::new();
     trace.ramp(4000, 200);

@@ -8,8 +8,8 @@ use zerocopy::IntoBytes;
 
 use super::loan::Loan;
 use crate::net::{Socket, WireError};
-use crate::protocol::{Address, Header, MAX_BATCH, code, send_pages};
-use crate::{PAGE_SIZE, PageBuf};
+use crate::protocol::{Address, Header, MAX_BATCH, MAX_RUN, code, send_pages};
+use crate::{PAGE_SIZE, PageBuf, SEGMENT_SIZE};
 
 pub(super) struct Session<'a> {
     pub(super) loan: &'a Loan,
@@ -39,6 +39,7 @@ impl Session<'_> {
                     request.read_pages(&mut input, pages)?;
                     self.write(&request, addresses, pages).map(|()| request.epoch)
                 }
+                code::DISCARD => self.discard(&request, addresses).map(|()| request.epoch),
                 code::CLAIM if request.epoch.nonce != 0 => {
                     self.loan.claim(self.socket, request.epoch, request.zeros).ok_or(code::STALE)
                 }
@@ -60,6 +61,20 @@ impl Session<'_> {
         self.loan.pages_read.fetch_add(addresses.len() as u64, Ordering::Relaxed);
         for (address, page) in addresses.iter().zip(pages) {
             memory.page(*address).ok_or(code::INVALID)?.copy_to(page);
+        }
+        Ok(())
+    }
+
+    fn discard(&self, request: &Header, addresses: &[Address]) -> Result<(), u32> {
+        let count =
+            usize::try_from(request.zeros).ok().filter(|count| (1..=MAX_RUN).contains(count));
+        let count = count.ok_or(code::INVALID)?;
+        for &first in addresses {
+            let memory = &self.loan.admit(self.socket, request.epoch).ok_or(code::STALE)?.memory;
+            let fits = first.offset_in_segment() + count * PAGE_SIZE <= SEGMENT_SIZE;
+            memory.page(first).filter(|_| fits).ok_or(code::INVALID)?;
+            self.loan.pages_written.fetch_add(count as u64, Ordering::Relaxed);
+            memory.discard(first, count);
         }
         Ok(())
     }

@@ -103,9 +103,7 @@ impl Lease {
 
     /// Makes every page zeros. It is for a lease that is mapped; a pager has its own `discard`.
     pub fn wipe(&self) -> Result<()> {
-        self.table().reserved().try_for_each(|(index, _)| {
-            let pages = (index * SEGMENT_PAGES..(index + 1) * SEGMENT_PAGES).map(Page::new);
-            self.write(pages.map(|page| (page, None))).map(drop)
-        })
+        let pages = |(index, _)| index * SEGMENT_PAGES..(index + 1) * SEGMENT_PAGES;
+        self.table().reserved().map(pages).try_for_each(|pages| self.discard(&[pages]))
     }
 }

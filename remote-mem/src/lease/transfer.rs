@@ -1,12 +1,13 @@
 //! Bulk reads and writes, to whichever replicas the table names.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
 use super::{Health, Lease};
 use crate::link::Port;
-use crate::protocol::{Address, MAX_BATCH};
+use crate::protocol::{Address, MAX_BATCH, MAX_RUN};
 use crate::{Error, Page, PageBuf, Result};
 
 impl Lease {
@@ -48,6 +49,29 @@ impl Lease {
             batch[0].0.request(|link| link.read(self.epoch(), &addresses, contents))
         };
         groups.flat_map(|group| group.chunks(MAX_BATCH)).map(read).sum()
+    }
+
+    /// Makes `runs` of pages zeros on every replica.
+    pub(crate) fn discard(&self, runs: &[Range<usize>]) -> Result<()> {
+        self.persist(|| {
+            let view = self.roster.view();
+            let mut batches = vec![Vec::new(); view.ports.len()];
+            for mut run in runs.iter().cloned() {
+                while !run.is_empty() {
+                    // A segment is a multiple of the longest run.
+                    let (first, count) =
+                        (Page::new(run.start), run.len().min(MAX_RUN - run.start % MAX_RUN));
+                    for replica in view.ticket.replicas_of(first) {
+                        batches[view.index(replica.brick)].push((count, replica.address(first)));
+                    }
+                    run.start += count;
+                }
+            }
+            let mut batches = view.ports.iter().zip(batches).filter(|(_, batch)| !batch.is_empty());
+            batches.try_for_each(|(port, mut batch)| {
+                port.request(|link| link.discard(self.epoch(), &mut batch))
+            })
+        })
     }
 
     /// Writes pages, or with `None` discards them. Returns the bytes that crossed the links, once

@@ -6,7 +6,7 @@ use zerocopy::IntoBytes;
 
 use super::{LinkError, Pacer, RdmaBulk, Shaping, accepted};
 use crate::net::Socket;
-use crate::protocol::{Address, Header, MAX_BATCH, code, send_parts};
+use crate::protocol::{Address, Header, MAX_BATCH, MAX_RUN, code, send_parts};
 use crate::{Epoch, PAGE_SIZE, PageBuf};
 
 /// Requests that may be sent before a reply is read. Their replies must fit the socket's buffer.
@@ -89,6 +89,28 @@ impl BulkLink {
         };
         Pacer::wait_until(self.pacer.schedule(start, bytes));
         Ok(bytes)
+    }
+
+    /// Discards runs of so many pages. Each request is for a batch of short ones, or for one long one.
+    pub(crate) fn discard(
+        &mut self,
+        epoch: Epoch,
+        runs: &mut [(usize, Address)],
+    ) -> Result<(), LinkError> {
+        runs.sort_by_key(|(count, _)| *count);
+        let alike = runs.chunk_by(|a, b| a.0 == b.0);
+        let batches = Vec::from_iter(
+            alike.flat_map(|runs| runs.chunks((MAX_RUN / runs[0].0).min(MAX_BATCH))),
+        );
+        for window in batches.chunks(PIPELINE) {
+            for batch in window {
+                let header = Header::new(code::DISCARD, batch.len(), batch[0].0 as u64, epoch);
+                let addresses = Vec::from_iter(batch.iter().map(|(_, address)| *address));
+                send_parts(&self.socket, [header.as_bytes(), addresses.as_bytes()])?;
+            }
+            window.iter().try_for_each(|_| self.reply().map(drop))?;
+        }
+        Ok(())
     }
 
     fn send(

@@ -202,10 +202,9 @@ impl Writer {
     /// Makes them zeros. If a brick fails, they are zeros all the same, but may take room there.
     pub(super) fn discard(&mut self, ranges: &[Range<usize>]) -> Result<()> {
         let stored = self.forget(ranges)?;
-        let mut chunks = stored.chunks(page::SEGMENT_PAGES);
-        chunks.try_for_each(|chunk| {
-            self.cache.lease.write(chunk.iter().map(|page| (*page, None))).map(drop)
-        })
+        // In parts, so that a brick that is busy with them is not taken for a late one.
+        let mut parts = stored.chunks(page::SEGMENT_PAGES);
+        parts.try_for_each(|part| self.cache.lease.discard(&Vec::from_iter(page::runs(part))))
     }
 
     /// Copies the pages from `first` on, wherever they are, and leaves the cache as it is.

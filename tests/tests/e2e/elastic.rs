@@ -132,8 +132,8 @@ fn data_survives_resizing_through_a_fault_storm_migrations_and_a_snapshot() -> O
         vm.act("InstanceStart")?;
         vm.console.expect(SmallGuest::PROMPT)?;
         vm.console.shell("head -c 4000000 /dev/urandom >/tmp/kept; md5sum /tmp/kept >/tmp/sum")?;
-        vm.api.patch("/remote-memory", json!({ "cache_mib": 32 }))?;
-        vm.console.shell("(/hog 40 1000000 >/tmp/rounds &)")?;
+        vm.api.patch("/remote-memory", json!({ "cache_mib": 28 }))?;
+        vm.console.shell("(/hog 24 1000000 >/tmp/rounds &)")?;
 
         let resize = |vm: &VmmProcess, (balloon, plugged): (usize, usize)| -> Outcome {
             vm.api.patch("/balloon", json!({ "amount_mib": balloon }))?;
