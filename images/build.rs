@@ -31,5 +31,7 @@ fn main() {
         "-Clink-arg=-Wl,--build-id=none,-z,norelro",
     ];
     compile("probe/main.rs", "probe", &freestanding);
-    compile("programs/hog.rs", "hog", &["-Ctarget-feature=+crt-static"]);
+    for name in ["hog", "vsock"] {
+        compile(&format!("programs/{name}.rs"), name, &["-Ctarget-feature=+crt-static"]);
+    }
 }

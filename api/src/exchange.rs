@@ -89,24 +89,27 @@ impl<S: Send + Sync, T: DeserializeOwned> FromRequest<S> for Body<T> {
     type Rejection = Fault;
 
     async fn from_request(request: Request, state: &S) -> Result<Self, Fault> {
-        let too_large = |error| Fault::new(format!("{error}; a body may have {MAX_BODY} bytes"));
-        parse(&Bytes::from_request(request, state).await.map_err(too_large)?).map(Self)
+        let too_large = |error| {
+            Fault::new(format!(
+                "{error}; a body may have {MAX_BODY} bytes, or --http-api-max-payload-size"
+            ))
+        };
+        let body = parse(&Bytes::from_request(request, state).await.map_err(too_large)?);
+        body.map(Self)
+            .map_err(|cause| Fault::new(format!("the request's body is invalid: {cause}")))
     }
 }
 
-fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Fault> {
-    let invalid = |cause: &dyn std::fmt::Display| {
-        Fault::new(format!("the request's body is invalid: {cause}"))
-    };
-    let text = str::from_utf8(bytes).map_err(|_| invalid(&"it must be JSON in UTF-8"))?;
+pub(crate) fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, String> {
+    let text = str::from_utf8(bytes).map_err(|_| "it must be JSON in UTF-8")?;
     let mut json = serde_json::Deserializer::from_str(text.trim_start_matches('\u{feff}'));
     let mut unknown = None;
     let mut note = |path: serde_ignored::Path| _ = unknown.get_or_insert_with(|| path.to_string());
     let value =
         serde_path_to_error::deserialize(serde_ignored::Deserializer::new(&mut json, &mut note));
     if let Some(field) = unknown {
-        return Err(invalid(&format!("unknown field `{field}`")));
+        return Err(format!("unknown field `{field}`"));
     }
-    let value = value.map_err(|error| invalid(&error))?;
-    json.end().map(|()| value).map_err(|error| invalid(&error))
+    let value = value.map_err(|error| error.to_string())?;
+    json.end().map(|()| value).map_err(|error| error.to_string())
 }

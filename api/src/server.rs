@@ -44,7 +44,12 @@ impl Server {
 
     /// Starts to answer for `vmm`, on a thread of its own.
     pub fn serve(&self, vmm: Arc<Vmm>) -> Result<(), ServerError> {
-        self.start(router(vmm))
+        self.serve_up_to(vmm, None)
+    }
+
+    /// The same, with a limit of its own on the bytes of a body.
+    pub fn serve_up_to(&self, vmm: Arc<Vmm>, max_body: Option<usize>) -> Result<(), ServerError> {
+        self.start(router(vmm, max_body.unwrap_or(MAX_BODY)))
     }
 
     /// Answers `GET /metrics` at `listener` with a brick's `status`, for as long as it has one.
@@ -77,20 +82,26 @@ impl Server {
     }
 }
 
-fn router(vmm: Arc<Vmm>) -> Router {
+fn router(vmm: Arc<Vmm>, max_body: usize) -> Router {
     let about = OpenApiBuilder::new().info(Info::new("brickvm", env!("CARGO_PKG_VERSION"))).build();
     let (router, specification) =
         OpenApiRouter::with_openapi(about).merge(routes::all()).split_for_parts();
     let unknown = async |method: Method, uri: Uri| {
+        let feature = match uri.path().split('/').collect::<Vec<_>>()[..] {
+            [_, "mmds", ..] => "the metadata service".into(),
+            [_, "cpu-config"] => "a CPU template".into(),
+            [_, "pmem", ..] => "pmem".into(),
+            [_, "balloon", "hinting", ..] => "free page hinting".into(),
+            _ => format!("{method} {}", uri.path()),
+        };
         Fault::new(format!(
-            "{method} {} is not supported; GET /openapi.json lists what is",
-            uri.path()
+            "{feature} is not supported by brickvm; GET /openapi.json lists what is"
         ))
     };
     router
         .route("/openapi.json", get(async || Json(specification)))
         .fallback(unknown)
         .method_not_allowed_fallback(unknown)
-        .layer(DefaultBodyLimit::max(MAX_BODY))
+        .layer(DefaultBodyLimit::max(max_body))
         .with_state(vmm)
 }

@@ -6,7 +6,7 @@ use std::os::fd::{AsRawFd, RawFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use devices::{Description, Kick, Request, State, StateError, VirtioDevice};
+use devices::{Description, Kick, Request, Served, State, StateError, VirtioDevice};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use virtio_bindings::virtio_ids::VIRTIO_ID_BALLOON;
@@ -182,7 +182,8 @@ impl Device {
     }
 }
 
-fn contents(Request { mut input, .. }: Request) -> io::Result<Vec<u8>> {
+fn contents(request: Request) -> io::Result<Vec<u8>> {
+    let mut input = request.input()?;
     if input.available_bytes() > MAX_REQUEST {
         return Err(io::Error::other(format!("a request of more than {MAX_REQUEST} bytes")));
     }
@@ -224,11 +225,11 @@ impl VirtioDevice for Device {
         *shared = Shared { saved, ..Shared::default() };
     }
 
-    fn source(&self) -> Option<RawFd> {
-        Some(self.control.kick.as_raw_fd())
+    fn sources(&self) -> Vec<RawFd> {
+        vec![self.control.kick.as_raw_fd()]
     }
 
-    fn serve(&mut self, queue: usize, request: Request) -> io::Result<usize> {
+    fn serve(&mut self, queue: usize, request: Request) -> io::Result<Served> {
         // A queue whose feature the driver has declined takes no number.
         let surveys = self.control.shared.lock().driver.is_some_and(|it| it & F_STATISTICS != 0);
         match queue {
@@ -241,7 +242,7 @@ impl VirtioDevice for Device {
                 outcome
             }
         }
-        .map(|()| 0)
+        .map(|()| Served::Wrote(0))
     }
 
     fn end_round(&mut self) -> bool {

@@ -250,9 +250,9 @@ impl Governor {
         Ok(Some((Self { shared, thread: Some(thread) }, devices)))
     }
 
-    /// Takes new settings for the same devices, unless they ask for a size that no driver would hear of.
-    pub fn configure(&self, settings: &Resizing) -> Result<(), SizeError> {
-        let (seen, mut mind) = (self.shared.observe(), self.shared.mind.lock());
+    /// Fails if `settings` ask for a size that no driver would hear of.
+    pub fn check_drivers(&self, settings: &Resizing) -> Result<(), SizeError> {
+        let (seen, mind) = (self.shared.observe(), self.shared.mind.lock());
         let sizes = |settings: &Resizing| {
             let plug = settings.hotplug.as_ref().map(|it| it.requested_mib);
             let plug = plug.or(settings.elastic.as_ref().and_then(|it| it.target_mib));
@@ -266,12 +266,15 @@ impl Governor {
         if plug > old_plug && !seen.has_plug_driver {
             return Err(SizeError::NoDriver(NO_PLUG_DRIVER));
         }
-        mind.settings = settings.clone();
-        drop(mind);
+        Ok(())
+    }
+
+    /// Takes new settings for the same devices.
+    pub fn configure(&self, settings: &Resizing) {
+        self.shared.mind.lock().settings = settings.clone();
         // At once, so that the next question is answered by the new settings, even during a pause.
         self.shared.step(Duration::ZERO);
         self.shared.alarm.raise();
-        Ok(())
     }
 
     /// That of its balloon.

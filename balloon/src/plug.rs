@@ -6,7 +6,7 @@ use std::os::fd::{AsRawFd, RawFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use devices::{Description, Kick, Request, State, StateError, VirtioDevice};
+use devices::{Description, Kick, Request, Served, State, StateError, VirtioDevice};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use virtio_bindings::virtio_ids::VIRTIO_ID_MEM;
@@ -241,15 +241,12 @@ impl VirtioDevice for Device {
         self.control.shared.lock().has_driver = false;
     }
 
-    fn source(&self) -> Option<RawFd> {
-        Some(self.control.kick.as_raw_fd())
+    fn sources(&self) -> Vec<RawFd> {
+        vec![self.control.kick.as_raw_fd()]
     }
 
-    fn serve(
-        &mut self,
-        _: usize,
-        Request { mut input, mut output, .. }: Request,
-    ) -> io::Result<usize> {
+    fn serve(&mut self, _: usize, request: Request) -> io::Result<Served> {
+        let (mut input, mut output) = (request.input()?, request.output()?);
         let ([kind, ..], address, [count, ..]): ([u16; 4], u64, [u16; 4]) =
             (input.read_obj()?, input.read_obj()?, input.read_obj()?);
         let answer = match self.execute(kind, self.blocks(address, count)) {
@@ -264,7 +261,7 @@ impl VirtioDevice for Device {
             }
         };
         self.control.tidy();
-        output.write_all(&answer.bytes()).map(|()| output.bytes_written())
+        output.write_all(&answer.bytes()).map(|()| Served::Wrote(output.bytes_written()))
     }
 
     fn end_round(&mut self) -> bool {

@@ -2,7 +2,8 @@
 //!
 //! | Module | Job |
 //! |---|---|
-//! | `vm`, `terminal`, `private_brick` | Being a VMM: `run`, and the idle one of `--api-sock` |
+//! | `run`, `idle`, `qemu` | The three ways to start a VMM: ours, Firecracker's and QEMU's |
+//! | `serving`, `terminal`, `placement`, `private_brick` | What they share |
 //! | `brick` | Being a brick, and asking one |
 //! | `status`, `top`, `migrate`, `resize` | Acting on a VMM |
 //! | `doctor`, `demo`, `guests` | What this host can do, showing it, and images and the lab |
@@ -16,16 +17,20 @@ mod brick;
 mod demo;
 mod doctor;
 mod guests;
+mod idle;
 mod migrate;
+mod placement;
 mod private_brick;
+mod qemu;
 mod resize;
+mod run;
+mod serving;
 mod signals;
 mod status;
 mod table;
 mod terminal;
 mod top;
 mod units;
-mod vm;
 
 use std::io::{self, Write};
 use std::path::PathBuf;
@@ -46,7 +51,7 @@ struct Arguments {
     #[arg(long, global = true, value_name = "PATH")]
     api_sock: Option<PathBuf>,
     #[command(flatten)]
-    idle: vm::Idle,
+    idle: idle::Idle,
     #[command(subcommand)]
     command: Option<Command>,
 }
@@ -56,7 +61,9 @@ enum Command {
     /// Lend this host's RAM to VMs
     Brick(brick::Arguments),
     /// Boot a VM, with its console on standard input and output
-    Run(vm::Run),
+    Run(run::Run),
+    /// Boot a VM from QEMU's arguments, as the binary also does under the name qemu-system-x86_64
+    Qemu,
     /// Show the VM at --api-sock, its memory and its last migration
     Status(status::Arguments),
     /// Watch the faults, the cache and the bricks of the VM at --api-sock
@@ -69,7 +76,7 @@ enum Command {
     Doctor,
     /// Boot Debian's kernel on a brick, fill its memory, move it, and check it
     Demo,
-    /// Measure faults, the cache, migrations and elastic sizing
+    /// Measure boots, faults, the cache, migrations and elastic sizing
     #[command(subcommand)]
     Bench(bench::Benchmark),
     /// Put a guest's kernel, initrd and disk in a folder
@@ -93,7 +100,7 @@ fn dispatch(Arguments { api_sock, idle, command }: Arguments) -> Result<ExitCode
         wrong_call(ErrorKind::ArgumentConflict, "a command's options go after its name");
     }
     match command {
-        None => idle.serve(&socket())?,
+        None => idle.serve(api_sock.as_deref())?,
         Some(Command::Run(run)) => run.serve(api_sock.as_deref())?,
         Some(Command::Brick(brick)) => brick.run()?,
         Some(Command::PrivateBrick(brick)) => brick.serve()?,
@@ -101,6 +108,9 @@ fn dispatch(Arguments { api_sock, idle, command }: Arguments) -> Result<ExitCode
         Some(Command::Top(top)) => top.run(&api::Client::new(socket()))?,
         Some(Command::Migrate(migrate)) => migrate.run(api::Client::new(socket()))?,
         Some(Command::Resize(resize)) => resize.run(&api::Client::new(socket()))?,
+        Some(Command::Qemu) => {
+            wrong_call(ErrorKind::ArgumentConflict, "`qemu` must be the first word")
+        }
         Some(Command::Doctor) => doctor::run()?,
         Some(Command::Demo) => demo::run()?,
         Some(Command::Bench(benchmark)) => benchmark.run()?,
@@ -111,12 +121,7 @@ fn dispatch(Arguments { api_sock, idle, command }: Arguments) -> Result<ExitCode
 }
 
 fn main() -> ExitCode {
-    let arguments = Arguments::parse();
-    env_logger::Builder::from_env(
-        env_logger::Env::new().filter_or("BRICKVM_LOG", "info,virtio_queue=off"),
-    )
-    .format(|output, record| writeln!(output, "brickvm: {}", record.args()))
-    .init();
+    api::Logger::install();
     // A VMM without one of its threads would hang its guest, and a brick could serve half a write.
     let report = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |panic| {
@@ -127,8 +132,10 @@ fn main() -> ExitCode {
     let _ = getrlimit(Resource::RLIMIT_NOFILE)
         .and_then(|(_, most)| setrlimit(Resource::RLIMIT_NOFILE, most, most));
 
-    dispatch(arguments).unwrap_or_else(|error| {
-        let _ = writeln!(io::stderr(), "brickvm: {error:#}");
-        ExitCode::FAILURE
-    })
+    qemu::arguments().map_or_else(|| dispatch(Arguments::parse()), qemu::run).unwrap_or_else(
+        |error| {
+            let _ = writeln!(io::stderr(), "brickvm: {error:#}");
+            ExitCode::FAILURE
+        },
+    )
 }

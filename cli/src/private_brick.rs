@@ -5,8 +5,7 @@
 
 use std::io::{self, BufRead, BufReader};
 use std::os::unix::process::CommandExt;
-use std::process::{ChildStdin, Command, Stdio};
-use std::thread;
+use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -19,9 +18,13 @@ use crate::signals::StopSignals;
 /// On a Unix socket only an owner's death makes an orphan, apart from a moment in a hand-over.
 const ORPHAN_AGE: Duration = Duration::from_secs(5);
 
+/// The MiB that suit a VM whose size is not known yet. Only what is written takes RAM.
+pub(crate) const ANY_SIZE: usize = (4 << 20) + 128;
+
 pub(crate) struct PrivateBrick {
     pub(crate) url: Endpoint,
-    _keeps_it_waiting: Option<ChildStdin>,
+    /// It serves for at least as long as its standard input is open.
+    _process: Child,
 }
 
 pub(crate) fn start(memory_mib: usize) -> Result<PrivateBrick> {
@@ -30,14 +33,13 @@ pub(crate) fn start(memory_mib: usize) -> Result<PrivateBrick> {
     // In a group of its own, a Ctrl-C that is meant for the first VMM does not reach it.
     command.process_group(0).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null());
     let mut child = command.spawn().context("cannot start a private brick")?;
-    let (input, mut line) = (child.stdin.take(), String::new());
+    let mut line = String::new();
     BufReader::new(child.stdout.take().expect("it is piped")).read_line(&mut line)?;
-    thread::spawn(move || child.wait());
     let url = line
         .parse()
         .ok()
         .context("cannot start a private brick; check that $TMPDIR can be written")?;
-    Ok(PrivateBrick { url, _keeps_it_waiting: input })
+    Ok(PrivateBrick { url, _process: child })
 }
 
 #[derive(Args)]

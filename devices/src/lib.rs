@@ -6,15 +6,17 @@
 //! | `bus` | Finds the device at a port or address |
 //! | `marks` | Which pages devices have written |
 //! | `worker` | A device's own thread, so that one device's page fault holds up no other |
-//! | `legacy` | The serial port, the real-time clock and ACPI's power registers |
+//! | `legacy` | The serial port, the keyboard, the real-time clock and ACPI's power registers |
 //! | `pci` | Configuration space and MSI-X |
-//! | `virtio` | Queues, the PCI transport, and the block, network and entropy devices |
-//! | `host` | Disks and taps: all the `unsafe` code |
+//! | `virtio` | Queues, the PCI and MMIO transports, vhost, and each kind of device |
+//! | `limiter` | Rate limits |
+//! | `host` | Disks, taps and sockets: all the `unsafe` code |
 
 mod bus;
 mod host;
 mod legacy;
 mod lifecycle;
+mod limiter;
 mod marks;
 mod pci;
 #[cfg(test)]
@@ -26,12 +28,16 @@ use vm_memory::GuestMemoryMmap;
 use vmm_sys_util::eventfd::EventFd;
 
 pub use bus::{Bus, BusDevice};
-pub use host::{Disk, HostError, Tap};
-pub use legacy::{Console, Power, ResetPort, Rtc, Serial};
+pub use host::{Disk, DiskFormat, HostError, Tap, VsockListener};
+pub use legacy::{Console, Keyboard, Power, ResetPort, Rtc, Serial};
 pub use lifecycle::{Device, State, StateError};
+pub use limiter::{Limiter, RateLimit, TokenBucket};
 pub use marks::WriteMarks;
 pub use pci::{PciBus, PciFunction, PciWindow};
-pub use virtio::{Block, Description, Entropy, Net, Request, VirtioDevice, VirtioPci};
+pub use virtio::{
+    Bay, Block, Description, Entropy, Net, Request, Served, SharedRange, VhostUser, VirtioDevice,
+    VirtioMmio, VirtioPci, Vsock,
+};
 pub use worker::Kick;
 
 /// Guest RAM. Its bitmap records what devices write, which KVM's dirty log does not see.

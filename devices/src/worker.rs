@@ -65,15 +65,15 @@ impl MutEventSubscriber for Sources {
 
 impl Worker {
     /// Unless it is paused, as it is at first, the worker calls `work` after each `kick` and
-    /// whenever more comes from `source`. `work` does all that it can, or kicks again.
+    /// whenever more comes from its `sources`. `work` does all that it can, or kicks again.
     pub(crate) fn spawn(
         name: &str,
         kick: Kick,
-        source: Option<RawFd>,
+        sources: Vec<RawFd>,
         mut work: impl FnMut() + Send + 'static,
     ) -> io::Result<Self> {
         let mut events = EventManager::new().map_err(io::Error::other)?;
-        events.add_subscriber(Sources(source.into_iter().chain([kick.0.as_raw_fd()]).collect()));
+        events.add_subscriber(Sources(sources.into_iter().chain([kick.0.as_raw_fd()]).collect()));
         let order = Arc::new(Mutex::new(Order::Pause));
         let orders = order.clone();
         let run = move || {

@@ -79,6 +79,10 @@ impl Probe {
             "stamped" => {
                 say!("ok {}", stamps::count(number() as usize, number() as usize, number()))
             }
+            "garble" => {
+                virtio::garble(number(), number());
+                say!("ok 0");
+            }
             "cycle" => say!("\nok {}", stamps::cycle(number() as usize)),
             "clock" => say!("ok {}", machine::cycles()),
             "poweroff" => machine::power_off(),

@@ -4,7 +4,9 @@ use core::sync::atomic::{Ordering, fence};
 
 use crate::machine::{self, pci};
 use crate::pages::PAGE;
+use crate::pattern::mix;
 
+const ENTROPY: u32 = 4;
 const BALLOON: u32 = 5;
 const MEM: u32 = 24;
 const F_REPORTING: u32 = 1 << 5;
@@ -12,9 +14,10 @@ const NOTIFY: usize = 0x3000;
 const NEXT: u64 = 1 << 32;
 const WRITABLE: u64 = 2 << 32;
 
-/// A page for each of 3 queues of each device, and one for a request and its answer.
+/// A page for each of 3 queues of each device, and one for a request and its answer. [`garble`] has
+/// 4 for each of 7 slots.
 #[repr(align(4096))]
-struct Pages(#[expect(dead_code, reason = "it is reached by its address")] [u8; 7 * PAGE]);
+struct Pages(#[expect(dead_code, reason = "it is reached by its address")] [u8; 28 * PAGE]);
 static mut PAGES: Pages = Pages([0; _]);
 
 fn page(index: usize) -> usize {
@@ -41,7 +44,10 @@ impl Device {
     fn open(kind: u32, features: u32, first_ring: usize) -> Self {
         machine::map_memory(4 << 30);
         let slot = (1..32).find(|slot| pci::read(*slot, 0) >> 16 == 0x1040 + kind);
-        let slot = slot.expect("there is no such device");
+        Self::at(slot.expect("there is no such device"), features, first_ring)
+    }
+
+    fn at(slot: u32, features: u32, first_ring: usize) -> Self {
         let registers = pci::read(slot, 0x10) as usize & !0xf;
         pci::write(slot, 4, 6);
         if get::<u8>(registers + 0x14) == 0 {
@@ -100,4 +106,56 @@ pub fn inflate(address: usize, pages: usize) {
 /// Reports pages as free.
 pub fn report(address: usize, pages: usize) {
     Device::open(BALLOON, F_REPORTING, 3).ask(2, &[(address, (pages * PAGE) as u64 | WRITABLE)]);
+}
+
+/// Gives every device requests, rings and register writes that make no sense, `rounds` times. No address
+/// in them is that of a page under test, or of the probe itself.
+pub fn garble(seed: u64, rounds: u64) {
+    let mut count = seed << 32;
+    let mut dice = |sides: u64| {
+        count += 1;
+        mix(count) % sides
+    };
+    machine::map_memory(4 << 30);
+    let slots = (1..8).filter(|slot| pci::read(*slot, 0) as u16 == 0x1af4);
+    for slot in slots.cycle().take(rounds as usize) {
+        // Random or misaligned bytes must not be taken for an address, as an indirect descriptor or
+        // a page for the balloon: the probe would destroy itself, as a guest is free to.
+        let first = 4 * (slot as usize - 1);
+        let buffers = page(first + 3);
+        let (flags, sizes) = match (pci::read(slot, 0) >> 16) - 0x1040 {
+            ENTROPY => (4, !0),
+            BALLOON => (4, !3),
+            _ => (8, !0),
+        };
+        put((pci::read(slot, 0x10) as usize & !0xf) + 0x14, 0_u8);
+        (0..3 * PAGE).step_by(8).for_each(|at| put(page(first) + at, 0_u64));
+        let Device { registers, .. } = Device::at(slot, 0, first);
+        (0..PAGE).step_by(8).for_each(|at| {
+            put(buffers + at, [dice(14), dice(u64::MAX) | 0x8000_0000_8000_0000][dice(2) as usize])
+        });
+        for ring in (first..first + 3).map(page) {
+            for at in [ring, ring + 16] {
+                let address = [buffers as u64 + 8 * dice(256), u64::MAX - dice(1 << 40)]
+                    [usize::from(dice(8) == 0)];
+                put(
+                    at,
+                    [
+                        address,
+                        [16, 24, 44, 513, dice(2048)][dice(5) as usize] & sizes
+                            | dice(flags) << 32
+                            | dice(3) << 48,
+                    ],
+                );
+            }
+            put(ring + 68, [dice(3) as u16; 2]);
+            put(ring + 66, [1, 2, dice(1 << 16) as u16][dice(3) as usize]);
+        }
+        put(registers + NOTIFY, 0_u16);
+        for _ in 0..dice(8) {
+            let register =
+                registers + [0, 0x2000, 0x4000][dice(3) as usize] + 4 * dice(16) as usize;
+            put(register, [dice(64) as u32, dice(1 << 30) as u32 | 1 << 31][dice(2) as usize]);
+        }
+    }
 }

@@ -6,6 +6,7 @@ use crate::debian::Kernel;
 use crate::tool::{output, tool};
 use crate::{Result, cache, initramfs};
 
+const VSOCK: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/vsock.elf"));
 const HOG: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/hog.elf"));
 
 /// Debian's cloud kernel and a busybox shell.
@@ -16,7 +17,7 @@ pub struct SmallGuest {
     pub bzimage: PathBuf,
     /// The ELF inside it, which has a PVH entry and boots faster.
     pub vmlinux: PathBuf,
-    /// Busybox, the virtio drivers, and `/hog MIB [ROUNDS]`, which takes memory and checks it.
+    /// Busybox, the virtio drivers, and the programs of `programs/` in its root.
     pub initrd: PathBuf,
 }
 
@@ -36,11 +37,20 @@ impl SmallGuest {
             "virtio-rng",
             "virtio_balloon",
             "virtio_mem",
+            "virtio_mmio",
+            "vmw_vsock_virtio_transport",
+            "virtiofs",
             "button",
             "evdev",
         ];
         let init = include_str!("small-init.sh");
-        let initrd = initramfs::build("small-guest", &kernel, &modules, &[("hog", HOG)], init)?;
+        let initrd = initramfs::build(
+            "small-guest",
+            &kernel,
+            &modules,
+            &[("hog", HOG), ("vsock", VSOCK)],
+            init,
+        )?;
         Ok(Self { bzimage, vmlinux: elf.join("vmlinux"), initrd })
     }
 }

@@ -13,7 +13,7 @@ use crate::tool::tool;
 use crate::{Error, Result, cache, initramfs};
 
 const MARKER: &str = "BRICKVM_IN_LAB";
-const MODULES: [&str; 12] = [
+const MODULES: [&str; 13] = [
     "virtio_pci",
     "virtio_blk",
     "virtio_console",
@@ -21,6 +21,7 @@ const MODULES: [&str; 12] = [
     "9p",
     "kvm_amd",
     "tun",
+    "vhost_net",
     "veth",
     "bridge",
     "crc32_generic",

@@ -162,6 +162,11 @@ impl Probe<'_> {
         self.ask(&format!("stamped {address} {pages} {seed}")).map(|(_, [count])| count)
     }
 
+    /// Sends nonsense to one virtio device after another, so many times.
+    pub fn garble(&mut self, seed: u64, rounds: u64) -> Result<()> {
+        self.ask::<1>(&format!("garble {seed} {rounds}")).map(drop)
+    }
+
     /// Starts to plug, use, inflate and unplug the block at `address`, with a dot for each round.
     pub fn cycle(&mut self, address: u64) -> Result<()> {
         self.0.send(&format!("cycle {address}"))

@@ -46,7 +46,7 @@ pub use pager::{
 };
 pub use protocol::{BrickStatus, Channel, LeaseStatus};
 pub use rdma::{RdmaChoice, RdmaError, RdmaPort};
-pub use sys::{Region, UserfaultSupport};
+pub use sys::{FilePages, Region, UserfaultSupport};
 
 type Result<T> = std::result::Result<T, Error>;
 

@@ -5,13 +5,15 @@
 //! | `monitor` | The commands, and whose turn it is to change the machine |
 //! | `config` | The one description of a VM, which every front end fills |
 //! | `machine` | vCPUs, board and RAM together: boot, pause, save and restore |
-//! | `board` | Which devices there are, and where |
+//! | `notice` | What happens to it, for those who want to be told |
+//! | `board`, `backends` | Which devices there are and where, and what they stand on in the host |
 //! | `ram` | Guest RAM, which is local, paged or direct; its layout, growth, report and traces |
 //! | `migration` | Moving a machine to another process |
 //! | `snapshot` | Moving it to files, and back |
 //! | `kvm` | The VM, its dirty log and its vCPU threads: all the `unsafe` code |
 //! | `x86` | The memory map, ACPI, boot protocols, CPUID and register state |
 
+mod backends;
 mod board;
 mod config;
 mod error;
@@ -19,6 +21,7 @@ mod kvm;
 mod machine;
 mod migration;
 mod monitor;
+mod notice;
 mod ram;
 #[cfg(test)]
 mod rig;
@@ -30,16 +33,18 @@ pub use balloon::{
     HotplugStatus, Resizing, SEGMENT_MIB, SizeError, Statistics,
 };
 pub use config::{
-    Access, BootSource, ConfigError, Drive, DriveOverride, MacAddress, NetworkInterface,
-    NetworkOverride, OnReboot, Overrides, RemoteMemory, RemoteMemoryChange, VmConfig,
+    Access, BootSource, ConfigError, Drive, DriveOverride, FileSystem, MacAddress,
+    NetworkInterface, NetworkOverride, OnReboot, Overrides, RemoteMemory, RemoteMemoryChange,
+    VmConfig, Vsock,
 };
-pub use devices::Console;
+pub use devices::{Console, Disk, DiskFormat, RateLimit, TokenBucket};
 pub use error::Error;
 pub use kvm::check_kvm;
 pub use migration::{
     MigrationError, MigrationReport, MigrationRequest, MigrationStatus, Mode, Phase,
 };
 pub use monitor::{RunState, Settings, Vmm};
+pub use notice::{Exit, Notice};
 pub use ram::{BrickReport, FaultTimes, MemoryReport, MemoryState};
 pub use snapshot::SnapshotError;
 pub use x86::{BootError, CpuError};

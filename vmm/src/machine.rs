@@ -7,12 +7,14 @@ use kvm_ioctls::Cap;
 use remote_mem::Ticket;
 use serde::{Deserialize, Serialize};
 
-use crate::board::{Backends, Board, BoardState};
+use crate::backends::Backends;
+use crate::board::{Board, BoardState};
 use crate::kvm::{self, DirtyLog, Stop, Vcpu, VcpuThreads, Vm};
 use crate::monitor::Host;
+use crate::notice::Observers;
 use crate::ram::{Ram, Supply};
 use crate::x86::{BootImages, CpuModel, KvmState, MsrList};
-use crate::{ConfigError, Error, Result, VmConfig};
+use crate::{ConfigError, Error, Notice, Result, VmConfig};
 
 /// What it takes to build a machine into which a [`MachineState`] fits.
 #[derive(Serialize, Deserialize)]
@@ -40,7 +42,7 @@ pub(crate) struct MachineState {
 
 /// The fields are dropped from the top: first all that could use memory, and KVM last.
 pub(crate) struct Machine {
-    vcpus: VcpuThreads,
+    pub(crate) vcpus: VcpuThreads,
     pub(crate) board: Board,
     pub(crate) backends: Backends,
     pub(crate) supply: Arc<Supply>,
@@ -49,6 +51,7 @@ pub(crate) struct Machine {
     cpu: CpuModel,
     msrs: MsrList,
     running: AtomicBool,
+    observers: Observers,
     /// What a reset returns to. Always `Some`, once the machine has been built.
     pristine: Option<MachineState>,
 }
@@ -56,20 +59,22 @@ pub(crate) struct Machine {
 impl Machine {
     /// A paused machine with a kernel in its RAM.
     pub(crate) fn boot(config: &VmConfig, host: &Host) -> Result<Self> {
-        let backends = Backends::open(config, &host.console)?;
+        let backends = Backends::open(config, host, false)?;
         let machine = Self::build(config, None, backends, None, host)?;
         machine.load(config).map(|()| machine)
     }
 
-    /// A paused machine that awaits [`Self::restore`]. With a `ticket`, its RAM is that lease's.
+    /// A paused machine that awaits [`Self::restore`]. With a `ticket`, its RAM is that lease's. If it
+    /// `inherits` its back ends, another VMM may still be using them.
     pub(crate) fn rebuild(
         manifest: &Manifest,
         ticket: Option<Ticket>,
+        inherits: bool,
         host: &Host,
     ) -> Result<Self> {
         let Manifest { config, cpu, disk_sizes, plugged } = manifest;
-        let backends = Backends::open(config, &host.console)?;
-        for ((drive, disk), size) in config.ordered_drives().zip(&backends.disks).zip(disk_sizes) {
+        let backends = Backends::open(config, host, inherits)?;
+        for ((drive, disk), size) in config.ordered_drives().zip(backends.disks()).zip(disk_sizes) {
             if disk.size() != *size {
                 let cause = format!(
                     "the guest's disk has {size} bytes, and {:?} has {}",
@@ -114,8 +119,19 @@ impl Machine {
         let supply = Arc::new(Supply::new(&ram, vm.clone()));
         let (board, buses) = Board::new(config, &backends, &vm, supply.clone())?;
         let (vcpus, running) = (VcpuThreads::spawn(vcpus, buses)?, false.into());
-        let mut machine =
-            Self { vcpus, board, backends, supply, ram, vm, cpu, msrs, running, pristine: None };
+        let mut machine = Self {
+            vcpus,
+            board,
+            backends,
+            supply,
+            ram,
+            vm,
+            cpu,
+            msrs,
+            running,
+            observers: host.observers.clone(),
+            pristine: None,
+        };
         machine.pristine = Some(machine.save()?);
         Ok(machine)
     }
@@ -125,17 +141,26 @@ impl Machine {
         images.load(&self.vm.memory, config, &self.vcpus.lock()[0])
     }
 
-    /// Pauses it, and makes it as [`Self::boot`] would, unless it is told to `give_up` on a brick.
+    /// Makes it as [`Self::boot`] would, unless it is told to `give_up` on a brick. It runs afterwards
+    /// if it did before, unless that fails.
     pub(crate) fn reset(&self, config: &VmConfig, give_up: impl Fn() -> bool) -> Result<()> {
         self.ram.check_clearable()?;
-        self.pause();
+        let was_running = self.halt();
         self.pristine.iter().try_for_each(|state| self.restore(state))?;
         self.ram.clear(give_up)?;
-        self.load(config)
+        self.load(config)?;
+        self.go_on(was_running).map(drop)
+    }
+
+    /// Makes a `change` with no request in flight. Nobody is told of the pause.
+    pub(crate) fn while_halted(&self, change: impl FnOnce() -> Result<()>) -> Result<()> {
+        let was_running = self.halt();
+        let outcome = change();
+        self.go_on(was_running).and(outcome)
     }
 
     pub(crate) fn manifest(&self, config: VmConfig) -> Manifest {
-        let disk_sizes = self.backends.disks.iter().map(|disk| disk.size()).collect();
+        let disk_sizes = self.backends.disks().map(|disk| disk.size()).collect();
         Manifest { config, cpu: self.cpu.clone(), disk_sizes, plugged: self.supply.held() }
     }
 
@@ -144,23 +169,37 @@ impl Machine {
     }
 
     /// Locks its disks, and with `run` resumes it.
-    pub(crate) fn claim_disks(&self, run: bool) -> Result<()> {
-        self.backends.disks.iter().try_for_each(|disk| disk.lock())?;
-        if run && !self.running.swap(true, Ordering::SeqCst) {
+    pub(crate) fn claim(&self, run: bool) -> Result<()> {
+        if self.go_on(run)? {
+            self.observers.tell(Notice::Resumed);
+        }
+        Ok(())
+    }
+
+    /// The same, untold. Returns whether it has resumed.
+    fn go_on(&self, run: bool) -> Result<bool> {
+        self.backends.claim()?;
+        let resumes = run && !self.running.swap(true, Ordering::SeqCst);
+        if resumes {
             // Keeps the guest from taking the pause for a lock-up. It fails if there is no kvmclock.
             self.vcpus.lock().iter().for_each(|vcpu| _ = vcpu.fd.kvmclock_ctrl());
             self.board.resume();
             self.vcpus.start();
         }
-        Ok(())
+        Ok(resumes)
     }
 
     pub(crate) fn resume(&self) -> Result<()> {
-        self.claim_disks(true)
+        self.claim(true)
     }
 
     /// Returns whether it was running.
     pub(crate) fn pause(&self) -> bool {
+        self.halt().then(|| self.observers.tell(Notice::Paused)).is_some()
+    }
+
+    /// The same, untold.
+    fn halt(&self) -> bool {
         let was_running = self.is_running();
         if was_running {
             self.vcpus.stop();
@@ -170,8 +209,9 @@ impl Machine {
         was_running
     }
 
-    /// Gives its segments back, for good.
+    /// Gives its segments back and closes its disks, for good.
     pub(crate) fn release(&self) {
+        self.backends.close();
         // A guest must not run on mapped memory that has been freed, and a vCPU that waits for a
         // page cannot be stopped.
         if self.ram.direct().is_some() {
@@ -180,14 +220,14 @@ impl Machine {
                     "the VM's lease is left as an orphan, because its guest cannot be stopped"
                 );
             }
-            self.pause();
+            self.halt();
         }
         self.ram.release();
     }
 
     /// Makes what the guest has written to its disks visible to other hosts.
     pub(crate) fn publish_disks(&self) -> Result<()> {
-        Ok(self.backends.disks.iter().try_for_each(|disk| disk.publish())?)
+        Ok(self.backends.disks().try_for_each(|disk| disk.publish())?)
     }
 
     /// It must be paused. KVM may write to RAM meanwhile, so take that afterwards.
@@ -237,7 +277,8 @@ mod tests {
         let first = timeless(&machine);
         for _ in 0..2 {
             let next =
-                Machine::rebuild(&machine.manifest(rig.config.clone()), None, &rig.host).unwrap();
+                Machine::rebuild(&machine.manifest(rig.config.clone()), None, false, &rig.host)
+                    .unwrap();
             next.restore(&machine.save().unwrap()).unwrap();
             machine = next;
             assert!(timeless(&machine) == first);

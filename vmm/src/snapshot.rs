@@ -159,7 +159,7 @@ impl Snapshot {
                 damaged(path, format!("it has {found} bytes, and the guest has {size}")).into()
             );
         }
-        let machine = Machine::rebuild(&self.manifest, None, host)?;
+        let machine = Machine::rebuild(&self.manifest, None, false, host)?;
         let (mut checksum, mut pages) =
             (crc32fast::Hasher::new(), vec![[0; PAGE_SIZE]; CHUNK_PAGES]);
         for first in chunks(&machine) {

@@ -3,12 +3,10 @@
 use axum::Json;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
-use vmm::{ElasticChange, RemoteMemory, RunState, Vmm};
+use vmm::{RunState, Vmm};
 
-use super::devices::{Drive, EntropyDevice, NetworkInterface};
-use super::machine::{BootSource, MachineConfiguration};
-use super::resizing::{Balloon, MemoryHotplugConfig};
-use crate::exchange::{Body, Fault, Monitor, Outcome, Outcomes, command};
+use crate::exchange::{Body, Monitor, Outcome, Outcomes, command};
+use crate::metrics_file;
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
@@ -57,7 +55,7 @@ pub(super) struct InstanceAction {
 #[derive(Deserialize, ToSchema)]
 enum ActionType {
     InstanceStart,
-    /// Asks the guest to shut down, by the power button: it has no keyboard.
+    /// Presses those keys, or the power button if the guest uses no keyboard.
     SendCtrlAltDel,
     PressPowerButton,
     Reset,
@@ -70,14 +68,19 @@ enum ActionType {
 pub(super) async fn act(vmm: Monitor, Body(action): Body<InstanceAction>) -> Outcome {
     let run: fn(&Vmm) -> _ = match action.action_type {
         ActionType::InstanceStart => Vmm::start,
-        ActionType::SendCtrlAltDel | ActionType::PressPowerButton => Vmm::press_power_button,
+        ActionType::SendCtrlAltDel => Vmm::send_ctrl_alt_del,
+        ActionType::PressPowerButton => Vmm::press_power_button,
         ActionType::Reset => Vmm::reset,
         ActionType::Quit => |vmm| {
             vmm.quit();
             Ok(())
         },
+        ActionType::FlushMetrics if vmm.state() == RunState::Idle => {
+            |_| Err(vmm::Error::NotStarted)
+        }
         ActionType::FlushMetrics => {
-            return Err(Fault::new("FlushMetrics is not supported by brickvm"));
+            metrics_file::flush(&vmm)?;
+            |_| Ok(())
         }
     };
     command(vmm, run).await
@@ -101,37 +104,4 @@ pub(super) async fn set_state(vmm: Monitor, Body(vm): Body<Vm>) -> Outcome {
         VmState::Paused => command(vmm, Vmm::pause).await,
         VmState::Resumed => command(vmm, Vmm::resume).await,
     }
-}
-
-#[derive(Serialize, ToSchema)]
-#[serde(rename_all = "kebab-case")]
-pub(super) struct FullVmConfiguration {
-    boot_source: BootSource,
-    machine_config: MachineConfiguration,
-    drives: Vec<Drive>,
-    network_interfaces: Vec<NetworkInterface>,
-    entropy: Option<EntropyDevice>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    remote_memory: Option<RemoteMemory>,
-    balloon: Option<Balloon>,
-    memory_hotplug: Option<MemoryHotplugConfig>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    elastic_memory: Option<ElasticChange>,
-}
-
-/// Tells the whole configuration.
-#[utoipa::path(get, path = "/vm/config", responses((status = 200, body = FullVmConfiguration)))]
-pub(super) async fn export_config(vmm: Monitor) -> Json<FullVmConfiguration> {
-    let config = vmm.config();
-    Json(FullVmConfiguration {
-        machine_config: MachineConfiguration::of(&config),
-        boot_source: config.boot.unwrap_or_default().into(),
-        drives: config.drives.into_iter().map(Drive::from).collect(),
-        network_interfaces: config.networks.into_iter().map(NetworkInterface::from).collect(),
-        entropy: config.entropy.then(EntropyDevice::default),
-        remote_memory: config.remote_memory,
-        balloon: config.resizing.balloon.map(Balloon::from),
-        memory_hotplug: config.resizing.hotplug.map(MemoryHotplugConfig::from),
-        elastic_memory: config.resizing.elastic.map(|it| it.as_change(config.memory_mib)),
-    })
 }

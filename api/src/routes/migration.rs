@@ -6,6 +6,7 @@ use serde::Deserialize;
 use utoipa::ToSchema;
 use vmm::{DriveOverride, MigrationReport, MigrationRequest, NetworkOverride, Overrides, Vmm};
 
+use super::snapshot::VsockOverride;
 use crate::exchange::{Body, Monitor, Outcome, Outcomes, command};
 
 #[derive(Deserialize, ToSchema)]
@@ -17,6 +18,7 @@ pub(super) struct Reception {
     cache_mib: Option<usize>,
     network_overrides: Option<Vec<NetworkOverride>>,
     drive_overrides: Option<Vec<DriveOverride>>,
+    vsock_override: Option<VsockOverride>,
 }
 
 /// Makes an idle VMM listen until a VM has arrived.
@@ -26,6 +28,7 @@ pub(super) async fn receive(vmm: Monitor, Body(body): Body<Reception>) -> Outcom
     overrides.cache_mib = body.cache_mib;
     overrides.drives = body.drive_overrides.unwrap_or_default();
     overrides.networks = body.network_overrides.unwrap_or_default();
+    overrides.vsock = body.vsock_override.map(|vsock| vsock.uds_path);
     command(vmm, move |vmm| vmm.receive_migration(&body.listen, overrides)).await
 }
 

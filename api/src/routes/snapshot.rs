@@ -32,6 +32,12 @@ pub(super) async fn create_snapshot(
 }
 
 #[derive(Deserialize, ToSchema)]
+pub(super) struct VsockOverride {
+    #[schema(value_type = String)]
+    pub(super) uds_path: PathBuf,
+}
+
+#[derive(Deserialize, ToSchema)]
 struct MemoryBackend {
     /// Only `File`.
     backend_type: String,
@@ -50,6 +56,7 @@ pub(super) struct SnapshotLoadParams {
     resume_vm: Option<bool>,
     network_overrides: Option<Vec<NetworkOverride>>,
     drive_overrides: Option<Vec<DriveOverride>>,
+    vsock_override: Option<VsockOverride>,
     /// Only `false`.
     track_dirty_pages: Option<bool>,
     /// Only `false`.
@@ -76,6 +83,7 @@ pub(super) async fn load_snapshot(vmm: Monitor, Body(body): Body<SnapshotLoadPar
     let mut overrides = Overrides::default();
     overrides.drives = body.drive_overrides.unwrap_or_default();
     overrides.networks = body.network_overrides.unwrap_or_default();
+    overrides.vsock = body.vsock_override.map(|vsock| vsock.uds_path);
     let run = body.resume_vm == Some(true);
     command(vmm, move |vmm| vmm.load_snapshot(&body.snapshot_path, &memory, &overrides, run)).await
 }

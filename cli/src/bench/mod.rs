@@ -1,5 +1,6 @@
 //! The benchmarks. Each figure has a floor or a peer beside it, from the same run.
 
+mod boot;
 mod cache;
 mod contender;
 mod discard;
@@ -24,6 +25,8 @@ use plot::Chart;
 
 #[derive(Subcommand)]
 pub(crate) enum Benchmark {
+    /// The time to a guest's first output, and the VMM's own size, beside QEMU's microvm
+    Boot(boot::Arguments),
     /// Fault latency as a guest sees it, beside a bare userfaultfd loop
     Faults(faults::Arguments),
     /// Prefetch, replacement, and slowdown against the cache's size and the link's latency
@@ -37,6 +40,7 @@ pub(crate) enum Benchmark {
 impl Benchmark {
     pub(crate) fn run(self) -> Result<()> {
         match self {
+            Self::Boot(arguments) => arguments.run(),
             Self::Faults(arguments) => arguments.run(),
             Self::Cache(arguments) => arguments.run(),
             Self::Elastic(arguments) => arguments.run(),

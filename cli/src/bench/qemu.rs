@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 
 use super::contender::Contender;
 
-const PROGRAM: &str = "qemu-system-x86_64";
+pub(super) const PROGRAM: &str = "qemu-system-x86_64";
 /// A pre-copy that takes longer is taken not to converge.
 pub(super) const PATIENCE: Duration = Duration::from_secs(25);
 
@@ -25,8 +25,7 @@ pub(super) enum Copying {
 
 pub(super) fn version() -> Result<String> {
     let output = Command::new(PROGRAM).arg("--version").output();
-    let output =
-        output.context("cannot run QEMU; install qemu-system-x86, or pass --qemu-up-to 0")?;
+    let output = output.context("cannot run QEMU; install qemu-system-x86")?;
     Ok(String::from_utf8_lossy(&output.stdout).lines().next().unwrap_or_default().to_owned())
 }
 

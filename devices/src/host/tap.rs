@@ -60,6 +60,10 @@ impl Tap {
         Ok(())
     }
 
+    pub(crate) fn file(&self) -> &File {
+        &self.0
+    }
+
     pub(crate) fn receive(&self, frame: &mut [u8]) -> io::Result<usize> {
         (&self.0).read(frame)
     }

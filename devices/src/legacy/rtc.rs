@@ -158,7 +158,7 @@ impl Rtc {
                 timer.set(next, TimerSetTimeFlags::TFD_TIMER_ABSTIME).expect("the time is valid");
             }
         };
-        Ok(Self { clock, worker: Worker::spawn("rtc", Kick::new()?, Some(source), tick)? })
+        Ok(Self { clock, worker: Worker::spawn("rtc", Kick::new()?, vec![source], tick)? })
     }
 }
 

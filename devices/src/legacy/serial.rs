@@ -32,6 +32,11 @@ impl Console {
             (input.as_fd().try_clone_to_owned()?, output.as_fd().try_clone_to_owned()?);
         Ok(Self { input: Arc::new(input.into()), output: Arc::new(output.into()) })
     }
+
+    /// Sends the guest's output to `file`. What a non-blocking one does not take is dropped.
+    pub fn set_output(&mut self, file: File) {
+        self.output = file.into();
+    }
 }
 
 #[derive(Clone)]
@@ -66,7 +71,7 @@ impl Serial {
         let uart = Arc::new(Mutex::new(Uart::new(Irq(chipset), output)));
         let (fed, source) = (uart.clone(), input.as_raw_fd());
         let feed = move || feed(&mut fed.lock(), &input);
-        Ok(Self { uart, worker: Worker::spawn("serial", Kick::new()?, Some(source), feed)? })
+        Ok(Self { uart, worker: Worker::spawn("serial", Kick::new()?, vec![source], feed)? })
     }
 }
 

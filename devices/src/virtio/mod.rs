@@ -1,24 +1,33 @@
-//! Virtio 1: what each kind of device does, apart from the queues and the transport that all share.
+//! Virtio 1: what each kind of device does, apart from the queues and the transports that all share.
 
 mod block;
+mod crew;
 mod entropy;
+mod mmio;
 mod net;
 mod pci;
 mod queues;
 #[cfg(test)]
 mod tests;
+mod vhost;
+mod vsock;
 
 use std::io;
 use std::ops::Range;
 use std::os::fd::RawFd;
+use std::sync::Arc;
 
 use virtio_queue::DescriptorChain;
 use vm_memory::bitmap::BS;
 
-pub use block::Block;
+pub use block::{Bay, Block};
 pub use entropy::Entropy;
+pub use mmio::VirtioMmio;
 pub use net::Net;
 pub use pci::VirtioPci;
+use vhost::Vhost;
+pub use vhost::{SharedRange, VhostUser};
+pub use vsock::Vsock;
 
 use crate::{Memory, State, StateError, WriteMarks};
 
@@ -44,14 +53,34 @@ pub trait VirtioDevice: Send + 'static {
     /// Notes that the driver has let go of it.
     fn deactivate(&mut self) {}
 
-    /// Becomes readable when a request that had to wait may succeed.
-    fn source(&self) -> Option<RawFd> {
+    /// Each becomes readable when there may be work, such as a request that had to wait.
+    fn sources(&self) -> Vec<RawFd> {
+        Vec::new()
+    }
+
+    /// Its back end, if it has one that can serve the queues.
+    fn vhost(&mut self) -> Option<&mut Vhost> {
         None
     }
 
-    /// Serves one request of `queue`, and returns the bytes that it wrote. `WouldBlock` leaves the
-    /// request in the queue. Any other error means a broken driver, and stops the device.
-    fn serve(&mut self, queue: usize, request: Request) -> io::Result<usize>;
+    /// That back end, if it is to serve them now.
+    fn delegate(&mut self) -> Option<&mut Vhost> {
+        self.vhost()
+    }
+
+    /// Serves one request of `queue`. `WouldBlock` leaves the request in the queue. Any other error
+    /// means a broken driver, and stops the device.
+    fn serve(&mut self, queue: usize, request: Request) -> io::Result<Served>;
+
+    /// The requests that it had left for later and has finished. With `wait`, that is all of them.
+    fn finished(&mut self, _wait: bool) -> Vec<Finished> {
+        Vec::new()
+    }
+
+    /// Whether another round should follow this one at once.
+    fn has_more(&mut self) -> bool {
+        false
+    }
 
     /// Follows each round of all queues. Returns whether the driver must read [`Self::config`] again.
     fn end_round(&mut self) -> bool {
@@ -79,23 +108,41 @@ pub struct Description {
     pub queues: u16,
 }
 
-/// The buffers of one request.
-pub struct Request<'a> {
-    /// Those that the device reads.
-    pub input: Reader<'a>,
-    /// Those that it writes.
-    pub output: Writer<'a>,
-    chain: DescriptorChain<&'a Memory>,
+/// What has become of a request.
+pub enum Served {
+    /// It is done, and so many bytes have been written.
+    Wrote(usize),
+    /// It will be among those that [`VirtioDevice::finished`] returns.
+    Later,
 }
 
-impl<'a> Request<'a> {
-    fn new(
-        memory: &'a Memory,
-        chain: DescriptorChain<&'a Memory>,
-    ) -> Result<Self, virtio_queue::Error> {
-        let (input, output) =
-            (Reader::new(memory, chain.clone())?, Writer::new(memory, chain.clone())?);
-        Ok(Self { input, output, chain })
+/// A request that had been left for later.
+pub struct Finished {
+    queue: usize,
+    head: u16,
+    written: io::Result<usize>,
+}
+
+/// The buffers of one request.
+pub struct Request {
+    queue: usize,
+    chain: DescriptorChain<Arc<Memory>>,
+}
+
+impl Request {
+    /// Those that the device reads.
+    pub fn input(&self) -> io::Result<Reader<'_>> {
+        Reader::new(self.chain.memory(), self.chain.clone()).map_err(io::Error::other)
+    }
+
+    /// Those that it writes.
+    pub fn output(&self) -> io::Result<Writer<'_>> {
+        Writer::new(self.chain.memory(), self.chain.clone()).map_err(io::Error::other)
+    }
+
+    /// The bytes in all of them.
+    fn size(&self) -> usize {
+        self.chain.clone().map(|buffer| buffer.len() as usize).sum()
     }
 
     /// The guest's addresses of all of them.

@@ -1,4 +1,4 @@
-//! virtio-net on a tap.
+//! virtio-net on a tap: through vhost-net where the host has it, unless there is a rate limit.
 
 use std::io::{self, Read, Write};
 use std::os::fd::{AsRawFd, RawFd};
@@ -7,11 +7,12 @@ use std::sync::Arc;
 use virtio_bindings::virtio_ids::VIRTIO_ID_NET;
 use virtio_bindings::virtio_net::{
     VIRTIO_NET_F_CSUM, VIRTIO_NET_F_GUEST_CSUM, VIRTIO_NET_F_GUEST_TSO4, VIRTIO_NET_F_GUEST_TSO6,
-    VIRTIO_NET_F_HOST_TSO4, VIRTIO_NET_F_HOST_TSO6, VIRTIO_NET_F_MAC,
+    VIRTIO_NET_F_HOST_TSO4, VIRTIO_NET_F_HOST_TSO6, VIRTIO_NET_F_MAC, VIRTIO_NET_F_MTU,
 };
 
-use super::{Description, Reader, Request, VirtioDevice, Writer, bits};
-use crate::{State, Tap};
+use super::vhost::{KernelNet, Vhost};
+use super::{Description, Reader, Request, Served, VirtioDevice, Writer, bits};
+use crate::{Limiter, Memory, State, Tap};
 
 const RECEIVE: usize = 0;
 /// The header, an Ethernet header with a VLAN tag, and the largest IP packet.
@@ -26,15 +27,25 @@ const OFFLOADS: [(u32, u32); 3] = [
 
 /// A network card.
 pub struct Net {
+    vhost: Option<Vhost>,
     tap: Arc<Tap>,
     mac: [u8; 6],
+    mtu: Option<u16>,
+    /// For receiving, and for sending.
+    limiters: Arc<[Limiter; 2]>,
     buffer: Vec<u8>,
 }
 
 impl Net {
-    /// A card with the address `mac`.
-    pub fn new(tap: Arc<Tap>, mac: [u8; 6]) -> Self {
-        Self { tap, mac, buffer: vec![0; MAX_FRAME] }
+    /// A card with the address `mac`, and `limiters` for receiving and for sending.
+    pub fn new(tap: Arc<Tap>, mac: [u8; 6], mtu: Option<u16>, limiters: Arc<[Limiter; 2]>) -> Self {
+        Self { vhost: None, tap, mac, mtu, limiters, buffer: vec![0; MAX_FRAME] }
+    }
+
+    /// Has the kernel move the frames from now on. The guest cannot tell.
+    pub fn use_vhost(&mut self, memory: &Memory) -> io::Result<()> {
+        self.vhost = Some(KernelNet::open(self.tap.clone(), memory)?);
+        Ok(())
     }
 
     fn receive(&mut self, mut output: Writer) -> io::Result<usize> {
@@ -47,11 +58,10 @@ impl Net {
     }
 
     fn transmit(&mut self, mut input: Reader) -> io::Result<usize> {
-        if let Some(frame) = self.buffer.get_mut(..input.available_bytes()) {
-            input.read_exact(frame)?;
-            self.tap.send(frame);
-        }
-        Ok(0)
+        let Some(frame) = self.buffer.get_mut(..input.available_bytes()) else { return Ok(0) };
+        input.read_exact(frame)?;
+        self.tap.send(frame);
+        Ok(frame.len())
     }
 }
 
@@ -59,12 +69,13 @@ impl VirtioDevice for Net {
     fn describe(&self) -> Description {
         let sending = [VIRTIO_NET_F_CSUM, VIRTIO_NET_F_HOST_TSO4, VIRTIO_NET_F_HOST_TSO6];
         let receiving = OFFLOADS.map(|(feature, _)| feature);
-        let features = bits(&sending) | bits(&receiving) | bits(&[VIRTIO_NET_F_MAC]);
+        let mtu = u64::from(self.mtu.is_some()) << VIRTIO_NET_F_MTU;
+        let features = bits(&sending) | bits(&receiving) | bits(&[VIRTIO_NET_F_MAC]) | mtu;
         Description { name: "virtio-net", id: VIRTIO_ID_NET, features, queues: 2 }
     }
 
     fn config(&self) -> Vec<u8> {
-        self.mac.into()
+        [&self.mac[..], &[0; 4], &self.mtu.unwrap_or(0).to_le_bytes()].concat()
     }
 
     fn activate(&mut self, features: u64) {
@@ -74,15 +85,34 @@ impl VirtioDevice for Net {
         }
     }
 
-    fn source(&self) -> Option<RawFd> {
-        Some(self.tap.as_raw_fd())
+    fn sources(&self) -> Vec<RawFd> {
+        let timers = self.limiters.iter().map(AsRawFd::as_raw_fd);
+        timers
+            .chain(self.vhost.iter().flat_map(Vhost::sources))
+            .chain([self.tap.as_raw_fd()])
+            .collect()
+    }
+
+    fn vhost(&mut self) -> Option<&mut Vhost> {
+        self.vhost.as_mut()
+    }
+
+    fn delegate(&mut self) -> Option<&mut Vhost> {
+        self.vhost.as_mut().filter(|_| !self.limiters.iter().any(Limiter::is_active))
+    }
+
+    fn serve(&mut self, queue: usize, request: Request) -> io::Result<Served> {
+        self.limiters[queue].admit()?;
+        let size = if queue == RECEIVE {
+            self.receive(request.output()?)
+        } else {
+            self.transmit(request.input()?)
+        }?;
+        self.limiters[queue].charge(size.saturating_sub(Tap::HEADER));
+        Ok(Served::Wrote(if queue == RECEIVE { size } else { 0 }))
     }
 
     fn save(&self) -> Option<State> {
         None
-    }
-
-    fn serve(&mut self, queue: usize, Request { input, output, .. }: Request) -> io::Result<usize> {
-        if queue == RECEIVE { self.receive(output) } else { self.transmit(input) }
     }
 }

@@ -69,16 +69,17 @@ struct Shared {
 }
 
 impl Shared {
+    fn tell(&self, registers: &Registers, event: Event) {
+        let vector = match event {
+            Event::Used(queue) => registers.queue_vectors[queue],
+            Event::Changed => registers.config_vector,
+        };
+        self.msix.lock().signal(&*self.chipset, vector);
+    }
+
     fn work(&self) {
         let (queues, registers) = &mut *self.driver.lock();
-        let more = queues.serve(|event| {
-            let vector = match event {
-                Event::Used(queue) => registers.queue_vectors[queue],
-                Event::Changed => registers.config_vector,
-            };
-            self.msix.lock().signal(&*self.chipset, vector);
-        });
-        if more {
+        if queues.serve(|event| self.tell(registers, event)) {
             self.kick.send();
         }
     }
@@ -86,9 +87,7 @@ impl Shared {
     fn read_common(&self, offset: u64, data: &mut [u8]) {
         let (queues, registers) = &mut *self.driver.lock();
         let generation = queues.generation();
-        let half = |bits: u64, select: u32| {
-            *bits.to_le_bytes().as_chunks::<4>().0.get(select as usize).unwrap_or(&[0; 4])
-        };
+        let half = |bits, select| queues::half(bits, select).to_le_bytes();
         let selected = usize::from(registers.queue_select);
         let ring = queues.rings.get(selected).map(|ring| ring.state()).unwrap_or_default();
         let fields: [&[u8]; _] = [
@@ -120,11 +119,7 @@ impl Shared {
         match offset {
             common::DEVICE_FEATURE_SELECT => registers.device_feature_select = word,
             common::DRIVER_FEATURE_SELECT => registers.driver_feature_select = word,
-            common::DRIVER_FEATURE if registers.driver_feature_select < 2 => {
-                let shift = 32 * registers.driver_feature_select;
-                queues
-                    .accept(queues.accepted() & !(0xffff_ffff << shift) | u64::from(word) << shift);
-            }
+            common::DRIVER_FEATURE => queues.accept(registers.driver_feature_select, word),
             common::CONFIG_VECTOR => registers.config_vector = vector,
             common::STATUS => {
                 if bytes[0] == 0 {
@@ -174,7 +169,7 @@ impl VirtioPci {
         memory: Memory,
         chipset: Arc<dyn Chipset>,
     ) -> io::Result<Self> {
-        let (description, source, kick) = (device.describe(), device.source(), Kick::new()?);
+        let (description, sources, kick) = (device.describe(), device.sources(), Kick::new()?);
         let mut config = Self::config_space(&description, address);
         let vectors = description.queues + 1;
         let msix_control = Msix::announce(&mut config, vectors, MSIX_TABLE, MSIX_PENDING);
@@ -187,7 +182,7 @@ impl VirtioPci {
             kick: kick.clone(),
         });
         let working = shared.clone();
-        let worker = Worker::spawn(description.name, kick, source, move || working.work())?;
+        let worker = Worker::spawn(description.name, kick, sources, move || working.work())?;
         Ok(Self { shared, config: config.into(), msix_control, worker })
     }
 
@@ -294,6 +289,8 @@ impl Device for VirtioPci {
 
     fn pause(&self) {
         self.worker.pause();
+        let (queues, registers) = &mut *self.shared.driver.lock();
+        queues.settle(|event| self.shared.tell(registers, event));
     }
 
     fn save(&self) -> State {

@@ -8,7 +8,10 @@ use super::pci::{DEVICE, MSIX_TABLE, NOTIFY, common};
 use super::queues::{DRIVER_OK, FEATURES_OK, NEEDS_RESET};
 use super::*;
 use crate::rig::{Recorder, eventually, read};
-use crate::{BusDevice, Device, Disk, Memory, PciBus, PciFunction, Power, Rtc};
+use crate::{
+    BusDevice, Device, Disk, DiskFormat, Keyboard, Memory, PciBus, PciFunction, Power, RateLimit,
+    Rtc,
+};
 
 const BAR: u32 = 0xc000_0000;
 const RING: [u64; 3] = [0x1000, 0x2000, 0x3000];
@@ -17,6 +20,11 @@ const STATUS: u64 = 0x4100;
 const DATA: u64 = 0x8000;
 const MESSAGE: u32 = 0x41;
 const MSIX_CONTROL: u64 = 0x93;
+
+fn block(image: &NamedTempFile) -> Block {
+    let disk = Disk::open(image.path(), DiskFormat::Raw, false, std::time::Duration::MAX).unwrap();
+    Block::new(Bay::new(disk, RateLimit::default()).unwrap().into(), "disk", true, true)
+}
 
 /// A driver for a disk of 16 sectors.
 struct Driver {
@@ -29,7 +37,7 @@ struct Driver {
 
 impl Driver {
     fn plug(image: &NamedTempFile, memory: &Memory, chipset: Arc<Recorder>) -> Arc<VirtioPci> {
-        let block = Block::new(Arc::new(Disk::open(image.path(), false).unwrap()), "disk", true);
+        let block = block(image);
         Arc::new(VirtioPci::new(Box::new(block), BAR, memory.clone(), chipset).unwrap())
     }
 
@@ -132,28 +140,30 @@ fn neither_a_kick_nor_a_masked_interrupt_is_lost_in_a_restore() {
 }
 
 #[test]
-fn a_locked_disk_keeps_others_out_until_it_is_unlocked() {
-    let image = NamedTempFile::new().unwrap();
-    let [ours, theirs] =
-        [false, true].map(|read_only| Disk::open(image.path(), read_only).unwrap());
-    ours.lock().unwrap();
-    assert!(theirs.lock().unwrap_err().to_string().contains("in use"));
-    ours.unlock();
-    theirs.lock().unwrap();
-}
-
-#[test]
 fn after_any_accesses_every_device_restores_to_what_it_saved() {
     let mut random = fastrand::Rng::with_seed(5);
     for _ in 0..40 {
         let driver = Driver::new();
         let pci = PciBus::new(vec![driver.device.clone()]);
         let (rtc, power) = (Rtc::new(Recorder::new()).unwrap(), Power::new(Recorder::new()));
-        let registers: [&dyn BusDevice; _] = [&*driver.device, &pci, &rtc, &power];
+        let mmio = VirtioMmio::new(
+            Box::new(block(&driver.image)),
+            0,
+            5,
+            driver.memory.clone(),
+            Recorder::new(),
+        )
+        .unwrap();
+        mmio.resume();
+        let keyboard = Keyboard::new(Recorder::new());
+        let registers: [&dyn BusDevice; _] =
+            [&*driver.device, &mmio, &pci, &rtc, &power, &keyboard];
         for _ in 0..2000 {
             let device = random.usize(..registers.len());
             let offset = if device == 0 {
                 random.u64(..8) << 12 | random.u64(..64)
+            } else if device == 1 {
+                random.u64(..0x48) * 4
             } else {
                 random.u64(..8)
             };
@@ -170,7 +180,7 @@ fn after_any_accesses_every_device_restores_to_what_it_saved() {
                     .unwrap(),
             }
         }
-        let devices: [&dyn Device; _] = [&*driver.device, &pci, &rtc, &power];
+        let devices: [&dyn Device; _] = [&*driver.device, &mmio, &pci, &rtc, &power, &keyboard];
         for device in devices {
             device.pause();
             let saved = device.save();

@@ -62,7 +62,7 @@ impl Lease {
             let (Answer::Mapped(offsets), socket) = client.ask(&map)? else {
                 return Err(client.confused());
             };
-            let file = receive_file(socket).map_err(|error| client.wire(error))?;
+            let file = Arc::new(receive_file(socket).map_err(|error| client.wire(error))?);
             for (index, replicas) in lent {
                 let offset = offsets.get(&replicas[0].segment).ok_or_else(|| client.confused())?;
                 region.share(pages_of(region, index), Some((&file, *offset)))?;

@@ -7,7 +7,7 @@ mod staging;
 mod uffd;
 pub(crate) mod verbs;
 
-pub use region::Region;
+pub use region::{FilePages, Region};
 pub(crate) use staging::Staging;
 pub(crate) use uffd::Uffd;
 pub use uffd::UserfaultSupport;

@@ -1,13 +1,15 @@
 //! Private, anonymous memory, which a userfaultfd may watch, and whose end may be shared instead.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
 use nix::errno::Errno;
-use nix::fcntl::{FcntlArg, fcntl};
+use nix::fcntl::{FcntlArg, SealFlag, fcntl};
+use nix::sys::memfd::{MFdFlags, memfd_create};
 use parking_lot::Mutex;
 use vm_memory::{MmapRegion, VolatileMemory, VolatileSlice};
 
@@ -18,6 +20,16 @@ use crate::{Error, PAGE_SIZE, Page, PageBuf, PageSet, Result, Runs};
 const HUGE_PAGE: usize = 2 << 20;
 const HUGE_PAGES: usize = HUGE_PAGE / PAGE_SIZE;
 const MADV_COLLAPSE: i32 = 25;
+
+/// Pages of a [`Region`] that another process could map too.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "the names say it")]
+pub struct FilePages {
+    pub pages: Range<usize>,
+    pub file: Arc<File>,
+    pub offset: u64,
+}
 
 /// Memory that starts as zeros. Others (a guest, the kernel) may change it at any time, so it is
 /// reached by copying or through raw pointers, never by reference.
@@ -30,6 +42,8 @@ pub struct Region {
     private_pages: usize,
     /// The shared pages that can be freed by making holes in their file.
     sparse: Mutex<PageSet>,
+    /// The pages that are in files, by the first of them.
+    files: Mutex<BTreeMap<usize, FilePages>>,
     /// Dropped after `mapping`: without it, missing pages would read as zeros.
     uffd: OnceLock<Uffd>,
 }
@@ -44,8 +58,15 @@ impl Region {
         let mapping = mapping.map_err(io::Error::other).map_err(Error::system("map memory"))?;
         let (start, pages) = (mapping.as_ptr().addr().wrapping_neg() % HUGE_PAGE, size / PAGE_SIZE);
         let sparse = PageSet::new(pages).into();
-        let region =
-            Self { mapping, start, pages, private_pages: pages, sparse, uffd: OnceLock::new() };
+        let region = Self {
+            mapping,
+            start,
+            pages,
+            private_pages: pages,
+            sparse,
+            files: Mutex::default(),
+            uffd: OnceLock::new(),
+        };
         // Pages shared with a child could not be moved.
         region
             .advise(0..region.pages(), libc::MADV_DONTFORK)
@@ -72,9 +93,10 @@ impl Region {
     }
 
     /// Puts a file, from an offset on, in the place of a segment's `pages`, or else zeros.
-    pub(crate) fn share(&self, pages: Range<usize>, file: Option<(&File, u64)>) -> Result<()> {
+    pub(crate) fn share(&self, pages: Range<usize>, file: Option<(&Arc<File>, u64)>) -> Result<()> {
         let (range, mut sparse) = (self.addresses(pages.clone()), self.sparse.lock());
-        assert!(pages.start >= self.private_pages && range.start.is_multiple_of(HUGE_PAGE));
+        assert!(self.uffd.get().is_none() || pages.start >= self.private_pages);
+        assert!(range.start.is_multiple_of(HUGE_PAGE));
         let (start, size) =
             (self.as_ptr().with_addr(range.start).cast(), range.len().next_multiple_of(HUGE_PAGE));
         let (flags, descriptor, offset) = match file {
@@ -87,10 +109,54 @@ impl Region {
             libc::mmap(start, size, protection, flags | libc::MAP_FIXED, descriptor, offset)
         };
         Errno::result(mapped).map_err(Error::system("map a brick's memory"))?;
+        match file.map(|(file, offset)| FilePages {
+            pages: pages.clone(),
+            file: file.clone(),
+            offset,
+        }) {
+            Some(piece) => self.files.lock().insert(pages.start, piece),
+            None => self.files.lock().remove(&pages.start),
+        };
         // Only the file that a brick makes for one lease is sealed.
         let seals = file.and_then(|(file, _)| fcntl(file, FcntlArg::F_GET_SEALS).ok());
         sparse.set_range(pages, seals.is_some_and(|seals| seals & libc::F_SEAL_SHRINK != 0));
         Ok(())
+    }
+
+    /// Puts the private pages, which must be unused, in a file of their own. They cannot be paged then.
+    pub fn put_in_file(&mut self) -> Result<()> {
+        let create = || {
+            let file = File::from(memfd_create(
+                "brickvm-ram",
+                MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING,
+            )?);
+            file.set_len((self.private_pages * PAGE_SIZE).next_multiple_of(HUGE_PAGE) as u64)?;
+            // Otherwise whoever is given it could cut it, and our next access would be fatal.
+            fcntl(&file, FcntlArg::F_ADD_SEALS(SealFlag::F_SEAL_SHRINK | SealFlag::F_SEAL_SEAL))?;
+            io::Result::Ok(Arc::new(file))
+        };
+        if self.private_pages == 0 {
+            return Ok(());
+        }
+        self.share(
+            0..self.private_pages,
+            Some((&create().map_err(Error::system("map memory"))?, 0)),
+        )
+    }
+
+    /// Its pages that are in files, in ascending order and in as few pieces as may be.
+    pub fn files(&self) -> Vec<FilePages> {
+        let pieces = Vec::from_iter(self.files.lock().values().cloned());
+        let runs = pieces.chunk_by(|a, b| {
+            Arc::ptr_eq(&a.file, &b.file)
+                && a.pages.end == b.pages.start
+                && a.offset + (a.pages.len() * PAGE_SIZE) as u64 == b.offset
+        });
+        runs.map(|run| FilePages {
+            pages: run[0].pages.start..run[run.len() - 1].pages.end,
+            ..run[0].clone()
+        })
+        .collect()
     }
 
     /// Frees `pages` of a region that has no pager. They read as zeros again, but for those on a
@@ -98,10 +164,9 @@ impl Region {
     ///
     /// It asks no brick to do this, whose late answer could come after the pages are in use again.
     pub fn discard(&self, pages: Range<usize>) {
-        let border = self.private_pages.clamp(pages.start, pages.end);
-        self.drop_pages(pages.start..border);
+        self.drop_pages(pages.start..self.private_pages.clamp(pages.start, pages.end));
         let sparse = self.sparse.lock();
-        let shared = (border..pages.end).map(Page::new).filter(|page| sparse.contains(*page));
+        let shared = pages.map(Page::new).filter(|page| sparse.contains(*page));
         for run in shared.collect::<Runs>().ranges() {
             // It fails only if the brick has sealed more than it should.
             let _ = self.advise(run, libc::MADV_REMOVE);

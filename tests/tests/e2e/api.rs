@@ -82,17 +82,17 @@ fn a_bad_request_gets_400_and_its_cause_and_changes_nothing() -> Outcome {
     let site = site()?;
     let vm = site.vmm()?;
     let before = curl(&vm, "GET /vm/config", "")?;
-    let (deep, large) = (format!("{{\"rate_limiter\":{}", "[".repeat(20_000)), " ".repeat(60_000));
+    let (deep, large) = (format!("{{\"unknown\":{}", "[".repeat(20_000)), " ".repeat(60_000));
     for (request, body, cause) in [
         ("GET /mmds", "", "not supported"),
         ("POST /actions", "{}", "not supported"),
         ("PUT /actions", "", "EOF"),
         ("PUT /actions", r#"{"action_type":"InstanceStart"}"#, "set the boot source"),
         ("PUT /actions", r#"{"action_type":"Dance"}"#, "unknown variant `Dance`"),
-        ("PUT /entropy", &deep, "recursion limit"),
+        ("PUT /entropy", &deep, "unknown field `unknown`"),
         ("PUT /entropy", &large, "51200 bytes"),
         ("PUT /entropy", "{} {}", "trailing"),
-        ("PUT /entropy", r#"{"rate_limiter":{"ops":{"size":1}}}"#, "rate_limiter is not supported"),
+        ("PUT /entropy", r#"{"rate_limiter":{"ops":{"size":1}}}"#, "missing field `refill_time`"),
         ("PUT /machine-config", r#"{"vcpu_count":1}"#, "needs both"),
         ("PATCH /machine-config", r#"{"vcpu_count":33}"#, "from 1 to 32"),
         ("PATCH /machine-config", r#"{"mem_size_mib":"1G"}"#, "mem_size_mib: invalid type"),

@@ -69,3 +69,15 @@ fn the_policy_holds_little_more_than_demand_in_a_simulation_that_says_what_it_is
     }
     Ok(())
 }
+
+#[test]
+fn boots_are_timed_and_weighed_beside_qemu_s() -> Outcome {
+    let (_, results) = bench("boot --runs 1")?;
+    for (contender, figure) in ["brickvm", "qemu"]
+        .into_iter()
+        .flat_map(|it| [(it, "first_output_ms"), (it, "resident_mib")])
+    {
+        assert!(results["rows"][1][contender][figure].as_f64() > Some(0.0), "{results}");
+    }
+    Ok(())
+}

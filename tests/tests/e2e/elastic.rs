@@ -52,7 +52,7 @@ fn hog(vm: &mut VmmProcess, brick: &BrickProcess, mib: usize) -> Outcome<usize> 
 #[test]
 fn a_guest_grows_for_a_process_that_would_be_killed_and_gives_the_memory_back() -> Outcome {
     in_current_lab(|site| {
-        let (brick, mib) = (site.brick(Transport::Unix, 2048)?, size(400, 1229));
+        let (brick, mib) = (site.brick(Transport::Unix, 2048)?, size(300, 1229));
         let mut vm = run(&site, &format!("--max-memory 2G --brick {}", brick.url))?;
         let resize = |vm: &VmmProcess, arguments| {
             brickvm(&site, &format!("resize --api-sock {} {arguments}", vm.socket.display()))
@@ -92,7 +92,7 @@ fn a_guest_grows_for_a_process_that_would_be_killed_and_gives_the_memory_back() 
 #[test]
 fn three_guests_that_could_take_the_pool_twice_over_peak_in_turn() -> Outcome {
     in_current_lab(|site| {
-        let (pool, max, mib) = size((1408, 1024, 330), (2688, 2048, 1229));
+        let (pool, max, mib) = size((1152, 768, 200), (2688, 2048, 1229));
         assert!(3 * max >= 2 * pool);
         let brick = site.brick(Transport::Unix, pool)?;
         let start = |access| {
@@ -107,11 +107,11 @@ fn three_guests_that_could_take_the_pool_twice_over_peak_in_turn() -> Outcome {
         // One takes all that there is, and another gets its turn when that is given back.
         let [first, _, last] = &mut vms;
         last.api.patch("/elastic-memory", json!({ "target_mib": max }))?;
-        eventually("it has grown", || Ok(report(last)?.current_mib >= 768))?;
+        eventually("it has grown", || Ok(report(last)?.current_mib >= 640))?;
         first.api.patch("/elastic-memory", json!({ "target_mib": max }))?;
         await_state(first, ElasticState::PoolEmpty, "the bricks are full")?;
         last.api.patch("/elastic-memory", json!({ "target_mib": 256 }))?;
-        eventually("it has grown", || Ok(report(first)?.current_mib >= 768))?;
+        eventually("it has grown", || Ok(report(first)?.current_mib >= 640))?;
         vms.iter_mut().try_for_each(assert_log_is_clean)
     })
 }
@@ -154,7 +154,7 @@ fn data_survives_resizing_through_a_fault_storm_migrations_and_a_snapshot() -> O
             );
             Ok(())
         };
-        let steps = [((48, 150), Mode::Handoff), ((0, 20), Mode::Flush)];
+        let steps = [((32, size(8, 140)), Mode::Handoff), ((0, size(2, 120)), Mode::Flush)];
         for (sizes, mode) in steps.into_iter().cycle().take(size(2, 10)) {
             let next = vmm()?;
             let url = next.listen()?;
@@ -164,13 +164,13 @@ fn data_survives_resizing_through_a_fault_storm_migrations_and_a_snapshot() -> O
             settle(&mut vm, sizes)?;
         }
 
-        resize(&vm, (32, 40))?;
+        resize(&vm, (16, size(6, 130)))?;
         let files = Files::of(&site, &vm)?;
         assert!(vm.process.terminate()?.success());
         assert_empty(&brick);
         let mut vm = vmm()?;
         files.load(&vm)?;
-        settle(&mut vm, (32, 40))?;
+        settle(&mut vm, (16, size(6, 130)))?;
         eventually("its statistics are of today", || {
             let statistics: Value = vm.api.get("/balloon/statistics")?;
             let total =

@@ -60,6 +60,8 @@ fn every_device_works_on_the_oldest_host_kernel() -> Outcome {
         |site| {
             let (guest, disk) = (SmallGuest::get()?, site.path("disk"));
             sh(&format!("head -c 8M /dev/urandom >{}", disk.display()))?;
+            // As on a host that has no vhost-net.
+            fs::remove_file("/dev/vhost-net")?;
             sh(
                 "ip tuntap add tap0 mode tap; ip addr add 10.0.0.1/24 dev tap0; ip link set tap0 up",
             )?;
@@ -165,6 +167,7 @@ fn a_busy_guest_migrates_again_and_again_between_hosts() -> Outcome {
             )?;
             hosts[0].use_bricks(&[&brick.url], 48)?;
             hosts[0].act("InstanceStart")?;
+            sh(&format!("ls -l /proc/{}/fd | grep -q vhost-net", hosts[0].process.id()))?;
 
             let lacking = json!({ "listen": "tcp://10.0.0.11:7000", "network_overrides": [{ "iface_id": "e", "host_dev_name": "tap9" }] });
             assert_refused(

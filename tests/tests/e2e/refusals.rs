@@ -57,10 +57,9 @@ fn a_vm_that_cannot_start_says_why_and_leaks_no_segment() -> Outcome {
             ["version 7 of the brick protocol", "same release"],
         ),
         (format!("{probe} --memory 64M --brick {foreign}"), ["does not speak", "check the URL"]),
-        (format!("{probe} --memory 64M --disk {nowhere}"), ["cannot use the disk", "raw image"]),
+        (format!("{probe} --memory 64M --disk {nowhere}"), ["cannot use the disk", "No such file"]),
         (format!("{probe} --memory 64M --disk {text} --disk {text}"), ["in use", "use a copy"]),
         (format!("{probe} --memory 64M --net brickvm-none"), ["no tap", "ip tuntap add"]),
-        (format!("{probe} --memory 64M --cmdline pci=off"), ["pci=off", "take that out"]),
     ] {
         let run = brickvm(&site, &format!("run --brick {} --kernel {arguments}", brick.url));
         assert_refused(run, &[&words[..], &["exit status: 1"]].concat());

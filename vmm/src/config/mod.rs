@@ -1,20 +1,22 @@
 //! The one description of a VM, which every front end fills. It travels in migrations and
 //! snapshots, so a new field needs a default.
 
+mod devices;
 mod overrides;
 mod remote_memory;
 
 use std::path::PathBuf;
-use std::str::FromStr;
 
+use ::devices::{PciBus, RateLimit};
 use balloon::{Resizing, SizeError};
-use devices::PciBus;
-use macaddr::MacAddr6;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
+pub use devices::{Drive, FileSystem, MacAddress, NetworkInterface, Vsock};
 pub use overrides::{DriveOverride, NetworkOverride, Overrides};
 pub use remote_memory::{Access, RemoteMemory, RemoteMemoryChange};
+
+use crate::x86;
 
 const MAX_VCPUS: u32 = 32;
 const MIN_MEMORY_MIB: usize = 2;
@@ -33,7 +35,7 @@ pub enum ConfigError {
     Memory(usize),
     #[error("a VM can have {} drives, network interfaces and other devices in all", PciBus::SLOTS)]
     TooManyDevices,
-    #[error("{0:?} is no id; use up to {MAX_ID} letters, digits, hyphens and underscores")]
+    #[error("{0:?} is no id; use up to {MAX_ID} letters, digits, dots, hyphens and underscores")]
     Id(String),
     #[error("two devices have the {0} {1:?}; each needs its own")]
     Twice(&'static str, String),
@@ -43,10 +45,18 @@ pub enum ConfigError {
     Mac(String),
     #[error("no kernel has been named; set the boot source first")]
     NoKernel,
-    #[error(
-        "the kernel's command line says pci=off, and the VM's devices are on PCI; take that out"
-    )]
-    PciOff,
+    #[error("{0} is no address for a guest's vsock; use one from 3 to 4294967294")]
+    Cid(u32),
+    #[error("an MTU of {0} is too small; the least is 68")]
+    Mtu(u16),
+    #[error("{0:?} is no tag for a file system; use from 1 to 36 bytes")]
+    Tag(String),
+    #[error("{0}")]
+    VhostUser(&'static str),
+    #[error("the VM has no {0} called {1:?}")]
+    NoSuch(&'static str, String),
+    #[error("the VM has {0}, and this VMM was started for {1}; give both the same arguments")]
+    Unexpected(String, String),
     #[error("a cache of {0} MiB is too small to run in; give it at least {min} MiB", min = remote_memory::MIN_CACHE_MIB)]
     Cache(usize),
     #[error("no brick has been named; start one with `brickvm brick`, and give its URL")]
@@ -86,6 +96,16 @@ pub struct VmConfig {
     pub networks: Vec<NetworkInterface>,
     /// Whether it has virtio-rng.
     pub entropy: bool,
+    /// How fast that may be.
+    pub entropy_limit: RateLimit,
+    /// Its sockets to the host.
+    pub vsock: Option<Vsock>,
+    /// The folders that it shares with the host.
+    pub file_systems: Vec<FileSystem>,
+    /// Whether it has a keyboard, for Ctrl-Alt-Del.
+    pub keyboard: bool,
+    /// Whether its virtio devices are memory-mapped instead of on PCI, as they also are with `pci=off`.
+    pub mmio: bool,
     /// What follows when the guest reboots.
     pub on_reboot: OnReboot,
 }
@@ -101,6 +121,11 @@ impl Default for VmConfig {
             drives: Vec::new(),
             networks: Vec::new(),
             entropy: false,
+            entropy_limit: RateLimit::default(),
+            vsock: None,
+            file_systems: Vec::new(),
+            keyboard: false,
+            mmio: false,
             on_reboot: OnReboot::Exit,
         }
     }
@@ -129,64 +154,6 @@ pub struct BootSource {
     pub command_line: Option<String>,
 }
 
-/// A disk.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct Drive {
-    /// Its name, which the guest sees as its serial number.
-    pub id: String,
-    /// A raw image or a block device.
-    pub path: PathBuf,
-    /// Whether the guest's writes fail.
-    pub read_only: bool,
-    /// Whether the kernel is told to mount it as its root.
-    pub root: bool,
-    /// The partition to mount, unless it is the whole disk.
-    pub partuuid: Option<String>,
-    /// Whether the guest is kept from asking for its writes to be made durable.
-    pub no_flush: bool,
-}
-
-/// A network card.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct NetworkInterface {
-    /// Its name.
-    pub id: String,
-    /// The host's tap that it is wired to.
-    pub tap: String,
-    /// Its address.
-    pub mac: MacAddress,
-}
-
-/// A unicast Ethernet address. The default is a random, locally administered one.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct MacAddress(pub(crate) [u8; 6]);
-
-impl Default for MacAddress {
-    fn default() -> Self {
-        let mut bytes = [6; 6];
-        getrandom::fill(&mut bytes[1..]).expect("the kernel has a random source");
-        Self(bytes)
-    }
-}
-
-impl FromStr for MacAddress {
-    type Err = ConfigError;
-
-    fn from_str(text: &str) -> Result<Self, ConfigError> {
-        let mac =
-            text.trim().parse::<MacAddr6>().ok().filter(|mac| mac.is_unicast() && !mac.is_nil());
-        mac.map(|mac| Self(mac.into_array())).ok_or_else(|| ConfigError::Mac(text.to_owned()))
-    }
-}
-
-impl std::fmt::Display for MacAddress {
-    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
-        formatter.write_str(&MacAddr6::from(self.0).to_string().to_lowercase())
-    }
-}
-
 fn check(holds: bool, error: ConfigError) -> Result<(), ConfigError> {
     if holds { Ok(()) } else { Err(error) }
 }
@@ -204,8 +171,12 @@ impl VmConfig {
     fn devices(&self) -> usize {
         let (balloon, area) =
             (self.resizing.any_balloon(), self.resizing.any_hotplug(self.memory_mib));
-        let others = [self.entropy, balloon.is_some(), area.is_some()].map(usize::from);
-        self.drives.len() + self.networks.len() + others.iter().sum::<usize>()
+        let others = [self.entropy, self.vsock.is_some(), balloon.is_some(), area.is_some()]
+            .map(usize::from);
+        self.drives.len()
+            + self.networks.len()
+            + self.file_systems.len()
+            + others.iter().sum::<usize>()
     }
 
     /// Checks all that can be checked without the host.
@@ -221,13 +192,61 @@ impl VmConfig {
         let networks = self.networks.iter().map(|network| &network.id);
         let partitions = self.drives.iter().filter_map(|drive| drive.partuuid.as_ref());
         for id in drives.clone().chain(networks.clone()).chain(partitions) {
-            let plain = id.chars().all(|letter| letter.is_alphanumeric() || "-_".contains(letter));
+            let plain = id.chars().all(|letter| letter.is_alphanumeric() || "-_.".contains(letter));
             check(plain && (1..=MAX_ID).contains(&id.len()), ConfigError::Id(id.clone()))?;
         }
         distinct("id", drives).and(distinct("id", networks))?;
         distinct("tap", self.networks.iter().map(|network| &network.tap))?;
         distinct("MAC address", self.networks.iter().map(|network| network.mac))?;
-        self.remote_memory.as_ref().map_or(Ok(()), RemoteMemory::validate)
+        for mtu in self.networks.iter().filter_map(|network| network.mtu) {
+            check(mtu >= 68, ConfigError::Mtu(mtu))?;
+        }
+        for Vsock { cid, .. } in self.vsock.iter() {
+            check((3..u32::MAX).contains(cid), ConfigError::Cid(*cid))?;
+        }
+        for FileSystem { tag, .. } in &self.file_systems {
+            check((1..=36).contains(&tag.len()), ConfigError::Tag(tag.clone()))?;
+        }
+        distinct("tag", self.file_systems.iter().map(|folder| &folder.tag))?;
+        self.remote_memory
+            .iter()
+            .try_for_each(|remote| remote.validate().and(self.check_sharing(remote)))
+    }
+
+    /// Whether another process maps its RAM.
+    pub(crate) fn has_vhost_user(&self) -> bool {
+        !self.file_systems.is_empty() || self.drives.iter().any(|drive| drive.vhost_user)
+    }
+
+    fn check_sharing(&self, remote: &RemoteMemory) -> Result<(), ConfigError> {
+        let cause = match remote.access {
+            _ if !self.has_vhost_user() => return Ok(()),
+            Access::Paged => {
+                "vhost-user cannot be used with paged RAM: its back end would read evicted pages as \
+                zeros, and its writes would race eviction; use local RAM or direct access"
+            }
+            _ if self.resizing.area_mib(self.memory_mib) == 0 => return Ok(()),
+            _ => "a vhost-user back end cannot follow direct memory that is plugged and unplugged",
+        };
+        Err(ConfigError::VhostUser(cause))
+    }
+
+    /// Checks that it can be migrated and saved.
+    pub(crate) fn check_movable(&self) -> Result<(), ConfigError> {
+        let cause = "a VM with a vhost-user device cannot be migrated or saved: that device's state is in another process";
+        check(!self.has_vhost_user(), ConfigError::VhostUser(cause))
+    }
+
+    fn given_command_line(&self) -> &str {
+        let given = self.boot.as_ref().and_then(|boot| boot.command_line.as_deref());
+        given.unwrap_or(DEFAULT_COMMAND_LINE).trim()
+    }
+
+    /// The address and the interrupt line of each virtio device, unless they are on PCI.
+    pub(crate) fn mmio_places(&self) -> Vec<(u32, u32)> {
+        let is_mmio =
+            self.mmio || self.given_command_line().split_whitespace().any(|word| word == "pci=off");
+        x86::mmio_places().take(if is_mmio { self.devices() } else { 0 }).collect()
     }
 
     pub(crate) fn memory_size(&self) -> usize {
@@ -241,17 +260,17 @@ impl VmConfig {
     }
 
     /// The kernel's command line. What we add comes first, so that the user's words win.
-    pub(crate) fn command_line(&self) -> Result<String, ConfigError> {
-        let boot = self.boot.as_ref().ok_or(ConfigError::NoKernel)?;
-        let given = boot.command_line.as_deref().unwrap_or(DEFAULT_COMMAND_LINE).trim();
-        let pci_off = given.split_whitespace().any(|word| word == "pci=off");
-        check(!pci_off || self.devices() == 0, ConfigError::PciOff)?;
+    pub(crate) fn command_line(&self) -> String {
         let root = self.drives.iter().find(|drive| drive.root).map(|root| {
             let device =
                 root.partuuid.as_ref().map_or("/dev/vda".into(), |id| format!("PARTUUID={id}"));
             format!("root={device} {}", if root.read_only { "ro" } else { "rw" })
         });
-        let parts = [root.as_deref(), self.resizing.kernel_arguments(), Some(given)];
-        Ok(Vec::from_iter(parts.into_iter().flatten()).join(" "))
+        // For kernels that do not look for them in ACPI.
+        let places = self.mmio_places().into_iter();
+        let places =
+            places.map(|(address, line)| format!("virtio_mmio.device=4K@{address:#x}:{line}"));
+        let rest = self.resizing.kernel_arguments().into_iter().chain([self.given_command_line()]);
+        Vec::from_iter(root.into_iter().chain(places).chain(rest.map(str::to_owned))).join(" ")
     }
 }

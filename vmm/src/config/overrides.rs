@@ -17,6 +17,12 @@ pub struct Overrides {
     pub drives: Vec<DriveOverride>,
     /// Cards that use another tap here.
     pub networks: Vec<NetworkOverride>,
+    /// Where its vsock listens here.
+    pub vsock: Option<PathBuf>,
+    /// Whether it arrives paused even if it was running.
+    pub paused: bool,
+    /// The vCPUs and the MiB that it must have, or be refused.
+    pub expected: Option<(u32, usize)>,
 }
 
 /// Another path to the same disk.
@@ -54,6 +60,16 @@ impl Overrides {
             let missing = || ConfigError::Override("network interface", id.clone());
             card.ok_or_else(missing)?.tap = host_dev_name.clone();
         }
-        config.validate()
+        if let Some(path) = &self.vsock {
+            config.vsock.as_mut().ok_or(ConfigError::Override("device", "vsock".into()))?.path =
+                path.clone();
+        }
+        let found = (config.vcpus, config.memory_mib);
+        if let Some(expected) = self.expected.filter(|expected| *expected != found) {
+            let [found, expected] =
+                [found, expected].map(|(vcpus, mib)| format!("{vcpus} vCPUs and {mib} MiB"));
+            return Err(ConfigError::Unexpected(found, expected));
+        }
+        config.check_movable().and(config.validate())
     }
 }

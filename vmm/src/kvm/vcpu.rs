@@ -5,8 +5,8 @@
 //! and KVM ends a half-done I/O instruction before it notices one.
 
 use std::io;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::thread::JoinHandle;
 
 use devices::Bus;
@@ -113,10 +113,12 @@ struct Seat {
     vcpu: Mutex<(Vcpu, Order)>,
     ordered: Condvar,
     interrupted: AtomicBool,
+    thread_id: OnceLock<i32>,
 }
 
 impl Seat {
     fn occupy(&self, buses: &Buses) {
+        self.thread_id.get_or_init(|| nix::unistd::gettid().as_raw());
         // It fails only if it is blocked already.
         let _ = signal::block_signal(SIGRTMIN());
         let mut guard = self.vcpu.lock();
@@ -150,7 +152,12 @@ impl VcpuThreads {
         let (mut threads, buses) = (Self(Vec::new()), Arc::new(buses));
         for (index, vcpu) in vcpus.into_iter().enumerate() {
             let vcpu = Mutex::new((vcpu, Order::Wait));
-            let seat = Arc::new(Seat { vcpu, ordered: Condvar::new(), interrupted: false.into() });
+            let seat = Arc::new(Seat {
+                vcpu,
+                ordered: Condvar::new(),
+                interrupted: false.into(),
+                thread_id: OnceLock::new(),
+            });
             let (occupied, buses) = (seat.clone(), buses.clone());
             threads.0.push((
                 seat,
@@ -158,6 +165,10 @@ impl VcpuThreads {
             ));
         }
         Ok(threads)
+    }
+
+    pub(crate) fn thread_ids(&self) -> Vec<i32> {
+        self.0.iter().map(|(seat, _)| *seat.thread_id.wait()).collect()
     }
 
     /// Starts them. They must be stopped.

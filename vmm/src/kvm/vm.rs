@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use devices::{Chipset, Memory, PowerRequest, WriteMarks};
+use devices::{Chipset, Memory, PowerRequest, SharedRange, WriteMarks};
 use kvm_bindings::{KVM_MEM_LOG_DIRTY_PAGES, kvm_msi, kvm_userspace_memory_region};
 use kvm_ioctls::{IoEventAddress, Kvm, NoDatamatch, VmFd};
 use parking_lot::Mutex;
-use remote_mem::Region;
+use remote_mem::{FilePages, PAGE_SIZE, Region};
 use serde::{Deserialize, Serialize};
 use vm_memory::bitmap::{Bitmap, NewBitmap};
 use vm_memory::mmap::MmapRegionBuilder;
@@ -78,9 +78,10 @@ impl Vm {
 
     /// The region, cut into the ranges that the guest sees.
     fn view(region: &Region, layout: Layout) -> Memory {
+        let marks = WriteMarks::with_len(layout.last().end().try_into().expect("RAM has a limit"));
         let ranges = layout.extents().map(|extent @ Extent { address, offset, size }| {
             assert!(extent.pages().end <= region.pages());
-            let builder = MmapRegionBuilder::new_with_bitmap(size, WriteMarks::with_len(size));
+            let builder = MmapRegionBuilder::new_with_bitmap(size, marks.part(address, size));
             // SAFETY: the range is in the region, which outlives the view: see `Self::memory`.
             let builder = unsafe { builder.with_raw_mmap_pointer(region.as_ptr().add(offset)) };
             let mapping = builder.build().expect("the pointer is aligned");
@@ -122,6 +123,28 @@ impl Vm {
             slots.extents.remove(&slot);
         }
         Ok(())
+    }
+
+    /// The RAM that is in files.
+    pub(crate) fn shared_ranges(&self) -> Vec<SharedRange> {
+        let files = self.region.files();
+        let pairs =
+            self.layout.extents().flat_map(|extent| files.iter().map(move |piece| (extent, piece)));
+        let ranges = pairs.filter_map(|(extent, FilePages { pages, file, offset, .. })| {
+            let first = pages.start.max(extent.pages().start);
+            let count =
+                pages.end.min(extent.pages().end).checked_sub(first).filter(|count| *count > 0)?;
+            let [address, size, skipped] =
+                [first - extent.pages().start, count, first - pages.start]
+                    .map(|pages| (pages * PAGE_SIZE) as u64);
+            Some(SharedRange {
+                address: extent.address + address,
+                size,
+                file: file.clone(),
+                offset: offset + skipped,
+            })
+        });
+        ranges.collect()
     }
 
     /// Puts `extent` in the log of writes.

@@ -71,7 +71,7 @@ impl<'a> Destination<'a> {
         };
         vm.machine.ram.own();
         self.turn.install(vm.machine.clone(), vm.config.clone());
-        let resumed = vm.machine.claim_disks(was_running);
+        let resumed = vm.machine.claim(was_running && !overrides.paused);
         self.session.report_running(link);
         if let Err(error) = resumed {
             log::error!("the VM has arrived, but stays paused: {error}");
@@ -104,9 +104,9 @@ impl<'a> Destination<'a> {
         if ticket.is_some() != manifest.config.remote_memory.is_some() {
             return Err(ToDestination::malformed("remote memory and its segment table apart"));
         }
-        let machine = Arc::new(Machine::rebuild(&manifest, ticket, host)?);
+        let machine = Arc::new(Machine::rebuild(&manifest, ticket, true, host)?);
         if !source.is_local() {
-            machine.backends.disks.iter().for_each(|disk| disk.forget_cached());
+            machine.backends.disks().for_each(|disk| disk.forget_cached());
         }
         let for_drain = || {
             Pager::local(machine.ram.region.clone(), host.settings.for_lease()).ok().map(Arc::new)
@@ -242,7 +242,7 @@ impl<'a> Destination<'a> {
 /// Tells the network where the guest is now.
 fn announce(machine: &Machine) {
     let taps: Vec<_> =
-        machine.backends.taps.iter().map(|(tap, mac)| (Arc::downgrade(tap), *mac)).collect();
+        machine.backends.cards.iter().map(|card| (Arc::downgrade(&card.tap), card.mac)).collect();
     if !taps.is_empty() {
         let _ = crate::spawn("announce", move || {
             for pause in ANNOUNCEMENTS {

@@ -1,6 +1,7 @@
 //! What users ask of a migration, and what they are told of it.
 
 use std::net::Shutdown;
+use std::num::NonZeroU64;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
@@ -10,7 +11,8 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::MigrationError;
-use crate::{Error, Result};
+use crate::notice::Observers;
+use crate::{Error, Notice, Result};
 
 /// What becomes of the pages that are still dirty when the guest stops.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
@@ -39,6 +41,10 @@ pub struct MigrationRequest {
     /// For how long `auto` may stop the guest in order to flush.
     #[serde(default = "MigrationRequest::default_max_blackout_ms")]
     pub max_blackout_ms: u32,
+    /// Bytes a second that the source may send before it stops the guest.
+    #[serde(default)]
+    #[schema(value_type = Option<u64>)]
+    pub max_bandwidth: Option<NonZeroU64>,
 }
 
 impl MigrationRequest {
@@ -52,6 +58,7 @@ impl MigrationRequest {
             destination,
             mode: Mode::default(),
             max_blackout_ms: Self::default_max_blackout_ms(),
+            max_bandwidth: None,
         }
     }
 }
@@ -118,6 +125,7 @@ pub struct MigrationReport {
 
 pub(crate) struct Progress {
     started: Instant,
+    observers: Observers,
     inner: Mutex<Inner>,
 }
 
@@ -125,6 +133,8 @@ pub(crate) struct Progress {
 struct Inner {
     report: MigrationReport,
     cancelled: bool,
+    max_blackout_ms: u32,
+    max_bandwidth: Option<NonZeroU64>,
     /// What the migration may be waiting on when it is cancelled.
     socket: Weak<Socket>,
 }
@@ -134,7 +144,7 @@ pub(super) fn milliseconds(time: Duration) -> f64 {
 }
 
 impl Progress {
-    pub(super) fn new() -> Arc<Self> {
+    pub(super) fn new(observers: Observers) -> Arc<Self> {
         let report = MigrationReport {
             status: MigrationStatus::Active,
             phase: Some(Phase::Prepare),
@@ -142,6 +152,7 @@ impl Progress {
         };
         Arc::new(Self {
             started: Instant::now(),
+            observers,
             inner: Inner { report, ..Inner::default() }.into(),
         })
     }
@@ -154,8 +165,34 @@ impl Progress {
         report
     }
 
+    /// Tells the observers that it has begun.
+    pub(super) fn announce(&self) {
+        self.observers.tell(Notice::Migration(MigrationStatus::Active));
+    }
+
     pub(crate) fn is_active(&self) -> bool {
         self.inner.lock().report.status == MigrationStatus::Active
+    }
+
+    pub(crate) fn set_limits(&self, max_blackout_ms: u32, max_bandwidth: Option<NonZeroU64>) {
+        let mut inner = self.inner.lock();
+        (inner.max_blackout_ms, inner.max_bandwidth) = (max_blackout_ms, max_bandwidth);
+    }
+
+    pub(super) fn max_blackout_ms(&self) -> u32 {
+        self.inner.lock().max_blackout_ms
+    }
+
+    /// Waits until `bytes` that were sent from `start` on are within the bandwidth, which may change.
+    pub(super) fn pace(&self, start: Instant, bytes: usize) {
+        let owed = || {
+            let inner = self.inner.lock();
+            let rate = inner.max_bandwidth.filter(|_| !inner.cancelled)?;
+            Duration::from_secs_f64(bytes as f64 / rate.get() as f64).checked_sub(start.elapsed())
+        };
+        while let Some(time) = owed() {
+            std::thread::sleep(time.min(Duration::from_millis(20)));
+        }
     }
 
     pub(super) fn update(&self, change: impl FnOnce(&mut MigrationReport)) {
@@ -222,5 +259,6 @@ impl Progress {
             (report.status, report.error, report.bytes_remaining) = (status, error, 0);
             report.total_ms = milliseconds(self.started.elapsed());
         });
+        self.observers.tell(Notice::Migration(status));
     }
 }

@@ -73,7 +73,7 @@ impl Desk {
 
     /// Returns whether the source has said goodbye.
     fn receive(&self, core: &Arc<Core>, migration: MigrationId, socket: Socket) -> Result<bool> {
-        let session = Session::new(migration);
+        let session = Session::new(migration, core.host.observers.clone());
         let troubled = session.clone();
         let link =
             DestinationLink::new(socket, move || _ = troubled.note(DestinationEvent::Trouble))?;
@@ -95,6 +95,7 @@ impl Desk {
         state.sessions.add(session.clone());
         state.migration = Some(session.progress.clone());
         drop(state);
+        session.progress.announce();
 
         let arrived = Destination::new(&turn, &session).run(link, *offer, &self.overrides);
         self.has_received.store(session.state().may_run(), Ordering::SeqCst);

@@ -13,6 +13,7 @@ use super::handover::{DestinationEvent, DestinationState};
 use super::wire::{Link, Message, MigrationId, ToDestination, ToSource};
 use super::{MigrationError, Progress};
 use crate::Result;
+use crate::notice::Observers;
 
 pub(super) type DestinationLink = Link<ToSource, ToDestination>;
 
@@ -52,7 +53,7 @@ struct Inner {
 }
 
 impl Session {
-    pub(super) fn new(id: MigrationId) -> Arc<Self> {
+    pub(super) fn new(id: MigrationId, observers: Observers) -> Arc<Self> {
         let inner = Inner {
             state: DestinationState::Waiting,
             pager: None,
@@ -60,7 +61,7 @@ impl Session {
             waiting: None,
             done: None,
         };
-        Arc::new(Self { id, progress: Progress::new(), inner: inner.into() })
+        Arc::new(Self { id, progress: Progress::new(observers), inner: inner.into() })
     }
 
     pub(super) fn state(&self) -> DestinationState {

@@ -30,8 +30,10 @@ pub(crate) fn send(
     config: VmConfig,
     request: MigrationRequest,
 ) -> Result<()> {
-    let (core, progress) = (turn.0.clone(), Progress::new());
+    let (core, progress) = (turn.0.clone(), Progress::new(turn.0.host.observers.clone()));
+    progress.set_limits(request.max_blackout_ms, request.max_bandwidth);
     let (timeout, reported) = (core.host.settings.timeout, progress.clone());
+    progress.announce();
     // Locked first, so that the thread's end cannot be overtaken by its start.
     let mut state = core.state.lock();
     crate::spawn("migration", move || {
@@ -84,7 +86,7 @@ impl Source<'_> {
         if !self.state.may_run() {
             turn.vacate();
         } else if let Some((_, was_running)) = self.stopped {
-            outcome = self.machine.claim_disks(was_running).and(outcome);
+            outcome = self.machine.claim(was_running).and(outcome);
             self.end_blackout();
         }
         self.progress.finish(&outcome);
@@ -172,7 +174,11 @@ impl Source<'_> {
             })?;
             let batch;
             (batch, pages) = pages.split_at(pages.len().min(MAX_PAGES));
-            self.progress.delivered(outflow.push(batch, link)?, batch.len() * PAGE_SIZE);
+            let (start, bytes) = (Instant::now(), outflow.push(batch, link)?);
+            self.progress.delivered(bytes, batch.len() * PAGE_SIZE);
+            if self.stopped.is_none() {
+                self.progress.pace(start, bytes);
+            }
         }
         Ok(pages)
     }
@@ -232,7 +238,8 @@ impl Source<'_> {
         let dirty = outflow.dirty(true)?;
 
         // A quarter of the time is kept for the restore and the commit.
-        let deadline = start + Duration::from_millis(self.request.max_blackout_ms.into()) / 4 * 3;
+        let deadline =
+            start + Duration::from_millis(self.progress.max_blackout_ms().into()) / 4 * 3;
         let fits = Instant::now() + self.page_time.mul_f64(dirty.len() as f64) < deadline;
         let deadline = match self.request.mode {
             Mode::Flush => None,
@@ -273,7 +280,7 @@ impl Source<'_> {
             // The VMM is exiting, and has given the segments back.
             return Err(MigrationError::Cancelled.into());
         }
-        self.machine.backends.disks.iter().for_each(|disk| disk.unlock());
+        self.machine.backends.disks().for_each(|disk| disk.unlock());
         self.state = self.state.after(SourceEvent::Go);
         let _ = link.as_ref().map(|link| link.send(&ToDestination::Go));
 

@@ -1,14 +1,16 @@
 //! The commands, and whose turn it is to change the machine.
 
+mod devices;
 mod resizing;
 mod turn;
 
+use std::num::NonZeroU64;
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::Duration;
 
-use devices::{Console, Disk};
+use ::devices::Console;
 use parking_lot::Mutex;
 use remote_mem::net::Endpoint;
 use remote_mem::{LeaseSettings, Pager, RdmaChoice, Region};
@@ -18,11 +20,12 @@ pub(crate) use turn::{Core, Turn};
 use crate::kvm::Stop;
 use crate::machine::Machine;
 use crate::migration::{self, MigrationError, Reception};
+use crate::notice::Observers;
 use crate::snapshot::Snapshot;
 use crate::x86::BootImages;
 use crate::{
-    Error, MemoryReport, MigrationReport, MigrationRequest, OnReboot, Overrides,
-    RemoteMemoryChange, Result, VmConfig,
+    Error, Exit, MemoryReport, MigrationReport, MigrationRequest, Notice, OnReboot, Overrides,
+    RemoteMemory, RemoteMemoryChange, Result, VmConfig,
 };
 
 /// Keeps a guest that crashes at once from keeping the host busy, and from filling its log.
@@ -40,6 +43,9 @@ pub struct Settings {
     pub insecure: bool,
     /// The port for `rdma://` bricks.
     pub rdma: RdmaChoice,
+    /// For a VM that is started or loaded with no remote memory of its own. A cache of 0 stands for a
+    /// quarter of the VM's maximum.
+    pub remote_memory: Option<RemoteMemory>,
 }
 
 impl Default for Settings {
@@ -49,11 +55,22 @@ impl Default for Settings {
             timeout: Duration::from_secs(10),
             insecure: false,
             rdma: RdmaChoice::default(),
+            remote_memory: None,
         }
     }
 }
 
 impl Settings {
+    fn complete(&self, config: &mut VmConfig) {
+        let most = config.memory_mib.saturating_add(config.resizing.area_mib(config.memory_mib));
+        config.remote_memory =
+            config.remote_memory.take().or(self.remote_memory.clone().map(|mut remote| {
+                remote.cache_mib =
+                    if remote.cache_mib == 0 { (most / 4).max(8) } else { remote.cache_mib };
+                remote
+            }));
+    }
+
     pub(crate) fn for_lease(&self) -> LeaseSettings {
         let mut settings = LeaseSettings::default();
         (settings.name, settings.timeout) =
@@ -72,14 +89,18 @@ pub(crate) enum Event {
 /// What every machine of this process is built with.
 pub(crate) struct Host {
     pub(crate) settings: Settings,
-    pub(crate) console: Console,
+    pub(crate) console: Mutex<Console>,
+    pub(crate) observers: Observers,
     events: Sender<Event>,
 }
 
 impl Host {
     pub(crate) fn new(settings: Settings, console: Console) -> (Self, Receiver<Event>) {
         let (events, receiver) = mpsc::channel();
-        (Self { settings, console, events }, receiver)
+        (
+            Self { settings, console: console.into(), observers: Observers::default(), events },
+            receiver,
+        )
     }
 
     pub(crate) fn on_stop(&self) -> impl Fn() + Send + Sync + use<> {
@@ -139,19 +160,55 @@ impl Vmm {
         change(&mut config);
         config.validate()?;
         config.boot.iter().try_for_each(|boot| BootImages::open(boot).map(drop))?;
+        let before = self.config().drives;
+        let is_new = |drive: &crate::Drive| {
+            !before.iter().any(|old| {
+                (&old.path, old.format, old.read_only)
+                    == (&drive.path, drive.format, drive.read_only)
+            })
+        };
         config
             .drives
-            .iter()
-            .try_for_each(|drive| Disk::open(&drive.path, drive.read_only).map(drop))?;
+            .iter_mut()
+            .filter(|drive| is_new(drive))
+            .try_for_each(|drive| drive.examine(self))?;
         self.core.state.lock().config = config;
         Ok(())
     }
 
+    /// Sends the console's output to `file`, for a VM that has not started.
+    pub fn set_console_output(&self, file: std::fs::File) -> Result<()> {
+        let _turn = self.core.idle_turn("a change of console")?;
+        self.core.host.console.lock().set_output(file);
+        Ok(())
+    }
+
+    /// Tells `observer` of all that happens from now on. It must not wait, or give commands.
+    pub fn observe(&self, observer: impl Fn(Notice) + Send + Sync + 'static) {
+        self.core.host.observers.add(Box::new(observer));
+    }
+
+    /// The ids of the vCPUs' threads.
+    pub fn vcpu_threads(&self) -> Vec<i32> {
+        self.core.machine().map(|machine| machine.vcpus.thread_ids()).unwrap_or_default()
+    }
+
     /// Boots the VM. If that fails, nothing is left of the attempt.
     pub fn start(&self) -> Result<()> {
-        let (turn, config) = (self.core.idle_turn("the start of the VM")?, self.config());
+        self.boot(true)
+    }
+
+    /// The same, but it is paused before its first instruction.
+    pub fn start_paused(&self) -> Result<()> {
+        self.boot(false)
+    }
+
+    fn boot(&self, run: bool) -> Result<()> {
+        let (turn, mut config) = (self.core.idle_turn("the start of the VM")?, self.config());
+        self.settings().complete(&mut config);
+        config.validate()?;
         let machine = Machine::boot(&config, &self.core.host)?;
-        machine.resume()?;
+        machine.claim(run)?;
         turn.install(machine.into(), config);
         self.core.state.lock().reception = None;
         Ok(())
@@ -173,20 +230,32 @@ impl Vmm {
     /// Asks the guest to shut down.
     pub fn press_power_button(&self) -> Result<()> {
         let _turn = self.core.turn("a press of the power button")?;
-        self.core.machine().map(|machine| machine.board.power.press_button())
+        self.core.machine()?.board.power.press_button();
+        self.core.host.observers.tell(Notice::PowerButton);
+        Ok(())
+    }
+
+    /// Presses those keys, or the power button if the guest uses no keyboard.
+    pub fn send_ctrl_alt_del(&self) -> Result<()> {
+        let turn = self.core.turn("a press of keys")?;
+        let is_heard =
+            self.core.machine()?.board.keyboard.as_ref().is_some_and(|it| it.send_ctrl_alt_del());
+        drop(turn);
+        if is_heard { Ok(()) } else { self.press_power_button() }
     }
 
     /// Restarts the VM without asking the guest. Its RAM is cleared.
     pub fn reset(&self) -> Result<()> {
         let _turn = self.core.turn("a reset")?;
-        self.restart(&*self.core.machine()?)
+        self.restart(&*self.core.machine()?, false)
     }
 
-    fn restart(&self, machine: &Machine) -> Result<()> {
-        let (config, was_running) = (self.config(), machine.is_running());
+    fn restart(&self, machine: &Machine, by_guest: bool) -> Result<()> {
+        let config = self.config();
         config.boot.iter().try_for_each(|boot| BootImages::open(boot).map(drop))?;
         machine.reset(&config, || self.core.is_quitting())?;
-        machine.claim_disks(was_running)
+        self.core.host.observers.tell(Notice::Reset { by_guest });
+        Ok(())
     }
 
     /// The settings and the state of the VM's remote memory.
@@ -232,6 +301,7 @@ impl Vmm {
         if machine.is_running() {
             return Err(Error::NotPaused);
         }
+        self.config().check_movable()?;
         Snapshot::create(&machine, self.config(), state, memory)
     }
 
@@ -246,9 +316,10 @@ impl Vmm {
         let turn = self.core.idle_turn("the loading of a snapshot")?;
         let mut snapshot = Snapshot::open(state)?;
         snapshot.manifest.config.remote_memory = self.config().remote_memory;
+        self.settings().complete(&mut snapshot.manifest.config);
         overrides.apply(&mut snapshot.manifest.config)?;
         let machine = snapshot.restore(memory, &self.core.host)?;
-        machine.claim_disks(run)?;
+        machine.claim(run)?;
         turn.install(machine.into(), snapshot.manifest.config);
         self.core.state.lock().reception = None;
         Ok(())
@@ -269,12 +340,23 @@ impl Vmm {
     /// Starts to move the VM. [`Self::migration`] tells how that goes.
     pub fn send_migration(&self, request: MigrationRequest) -> Result<()> {
         migration::check_url(&request.destination)?;
+        self.config().check_movable()?;
         migration::send(
             self.core.turn("a migration")?,
             self.core.machine()?,
             self.config(),
             request,
         )
+    }
+
+    /// Changes these settings of a migration that is being sent.
+    pub fn limit_migration(&self, max_blackout_ms: u32, max_bandwidth: Option<NonZeroU64>) {
+        self.core
+            .state
+            .lock()
+            .migration
+            .iter()
+            .for_each(|it| it.set_limits(max_blackout_ms, max_bandwidth));
     }
 
     /// The last migration, in either direction.
@@ -309,7 +391,7 @@ impl Vmm {
     pub fn run(&self) -> Result<()> {
         let events = self.events.lock();
         let outcome = loop {
-            let Ok(Event::Stop) = events.recv() else { break Ok(()) };
+            let Ok(Event::Stop) = events.recv() else { break Ok(Exit::Quit) };
             // During a migration the request travels with the VM.
             let (Some(_turn), Ok(machine)) = (self.core.next_turn(), self.core.machine()) else {
                 continue;
@@ -320,18 +402,20 @@ impl Vmm {
                 (Some(Stop::Reset), OnReboot::Restart) => {
                     log::info!("the guest reboots");
                     std::thread::sleep(REBOOT_DELAY);
-                    if let Err(error) = self.restart(&machine) {
+                    if let Err(error) = self.restart(&machine, true) {
                         break Err(error);
                     }
                 }
                 (Some(Stop::Crash(cause)), _) => break Err(Error::Crashed(cause)),
-                (Some(Stop::Reset | Stop::PowerOff), _) => break Ok(()),
+                (Some(Stop::Reset), _) => break Ok(Exit::Reboot),
+                (Some(Stop::PowerOff), _) => break Ok(Exit::PowerOff),
             }
         };
+        self.core.host.observers.tell(Notice::Exit(*outcome.as_ref().unwrap_or(&Exit::Failure)));
         // A source that is still handing pages over gets the time to finish.
         let _turn = self.core.last_turn();
         self.core.state.lock().reception = None;
         self.core.machine().iter().for_each(|machine| machine.release());
-        outcome
+        outcome.map(drop)
     }
 }

@@ -15,14 +15,19 @@ impl Vmm {
     /// Changes sizes before or after the start. `change` is told whether that has been.
     fn resize(
         &self,
+        needs_driver: bool,
         change: impl FnOnce(&mut VmConfig, bool) -> std::result::Result<(), SizeError>,
     ) -> Result<()> {
         let _turn = self.core.turn("a change of size")?;
         let (mut config, machine) = (self.config(), self.core.machine().ok());
         change(&mut config, machine.is_some()).map_err(ConfigError::from)?;
         config.validate()?;
+        let check = |governor: &Governor| governor.check_drivers(&config.resizing).err();
+        if let Some(error) = self.ask_governor(check).filter(|_| needs_driver) {
+            return Err(ConfigError::from(error).into());
+        }
         if let Some(governor) = machine.as_ref().and_then(|it| it.board.governor.as_ref()) {
-            governor.configure(&config.resizing).map_err(ConfigError::from)?;
+            governor.configure(&config.resizing);
         }
         self.core.state.lock().config = config;
         Ok(())
@@ -55,7 +60,7 @@ impl Vmm {
 
     /// Changes an elastic VM's settings.
     pub fn change_elastic_memory(&self, change: &ElasticChange) -> Result<()> {
-        self.resize(|config, has_started| {
+        self.resize(true, |config, has_started| {
             let (elastic, before) = (config.resizing.elastic_mut()?, config.memory_mib);
             config.memory_mib = change.guaranteed_mib.unwrap_or(before);
             match self.ask_governor(Governor::report) {
@@ -79,12 +84,27 @@ impl Vmm {
 
     /// Asks the guest to have so much in its balloon.
     pub fn set_balloon(&self, amount_mib: usize) -> Result<()> {
-        self.resize(|config, _| config.resizing.balloon_mut().map(|it| it.amount_mib = amount_mib))
+        self.resize(true, |config, _| {
+            config.resizing.balloon_mut().map(|it| it.amount_mib = amount_mib)
+        })
+    }
+
+    /// Asks the guest to have so much in all, by its balloon or by an elastic VM's target. Like QEMU, it
+    /// takes any size that is too large for the most, and does not mind if there is no driver yet.
+    pub fn set_size(&self, mib: usize) -> Result<()> {
+        self.resize(false, |VmConfig { memory_mib, resizing, .. }, _| {
+            if let Some(elastic) = &mut resizing.elastic {
+                elastic.target_mib = Some(mib.min(elastic.max_mib));
+                return Ok(());
+            }
+            let most = *memory_mib + resizing.hotplug.as_ref().map_or(0, |it| it.requested_mib);
+            resizing.balloon_mut().map(|balloon| balloon.amount_mib = most.saturating_sub(mib))
+        })
     }
 
     /// Sets how often the guest is asked for statistics.
     pub fn set_statistics_interval(&self, seconds: u16) -> Result<()> {
-        self.resize(|config, has_started| {
+        self.resize(true, |config, has_started| {
             let before = std::mem::replace(
                 &mut config.resizing.balloon_mut()?.statistics_interval_s,
                 seconds,
@@ -108,7 +128,7 @@ impl Vmm {
 
     /// Asks the guest to have so much of that area plugged.
     pub fn set_plugged(&self, requested_mib: usize) -> Result<()> {
-        self.resize(|config, _| {
+        self.resize(true, |config, _| {
             config.resizing.hotplug_mut().map(|it| it.requested_mib = requested_mib)
         })
     }

@@ -84,6 +84,9 @@ impl Ram {
             trace: None.into(),
         };
         let Some(wanted) = &config.remote_memory else {
+            if config.has_vhost_user() {
+                region.put_in_file()?;
+            }
             region.prefer_huge_pages();
             return Ok(ram(region.into(), None));
         };
@@ -101,6 +104,8 @@ impl Ram {
         }?;
         if wanted.access == Access::Direct {
             let mapped = lease.map_into(&mut region, Page::new(local / PAGE_SIZE));
+            let mapped = mapped
+                .and_then(|()| if config.has_vhost_user() { region.put_in_file() } else { Ok(()) });
             region.prefer_huge_pages();
             // If the mapping has failed, dropping this gives a new lease back.
             let (region, lease) = (Arc::new(region), Arc::new(lease));
@@ -170,7 +175,7 @@ impl Ram {
         let clear = || match self.pager() {
             Some(pager) => pager.discard(private.clone()),
             None => {
-                self.region.drop_pages(private.clone());
+                self.region.discard(private.clone());
                 self.direct().map_or(Ok(()), Lease::wipe)
             }
         };

@@ -13,7 +13,7 @@ use acpi_tables::rsdp::Rsdp;
 use acpi_tables::sdt::Sdt;
 use acpi_tables::xsdt::XSDT;
 use acpi_tables::{Aml, AmlSink};
-use devices::{Power, ResetPort, Rtc, Serial};
+use devices::{Keyboard, Power, ResetPort, Rtc, Serial, VirtioMmio};
 
 use super::{IO_APIC, LOCAL_APIC, PCI_WINDOW, low, numa};
 use crate::VmConfig;
@@ -34,7 +34,8 @@ pub(super) fn tables(config: &VmConfig) -> Vec<u8> {
         table.to_aml_bytes(&mut bytes);
         address
     };
-    let fadt = fadt().dsdt_64(append(&dsdt())).firmware_ctrl_64(append(&FACS::new())).finalize();
+    let fadt =
+        fadt().dsdt_64(append(&dsdt(config))).firmware_ctrl_64(append(&FACS::new())).finalize();
     let mut xsdt = XSDT::new(OEM, TABLE, 1);
     xsdt.add_entry(append(&fadt));
     xsdt.add_entry(append(&madt(config.vcpus)));
@@ -85,7 +86,7 @@ fn madt(vcpus: u32) -> MADT {
     madt
 }
 
-fn dsdt() -> Sdt {
+fn dsdt(config: &VmConfig) -> Sdt {
     let mut body = Vec::new();
     let mut device = |path: &str, id, resources: Vec<&dyn Aml>| {
         let id = Name::new("_HID".into(), &EISAName::new(id));
@@ -107,6 +108,29 @@ fn dsdt() -> Sdt {
             narrow(ports.end - ports.start),
         );
         device(path, id, vec![&ports, &aml::Interrupt::new(true, true, false, false, line)]);
+    }
+    if config.keyboard {
+        let [data, command] = [Keyboard::PORTS.start, Keyboard::PORTS.end - 1]
+            .map(|port| aml::IO::new(narrow(port), narrow(port), 1, 1));
+        device(
+            "\\_SB_.PS2K",
+            "PNP0303",
+            vec![&data, &command, &aml::Interrupt::new(true, true, false, false, Keyboard::IRQ)],
+        );
+    }
+    for (unit, (address, line)) in (0_u32..).zip(config.mmio_places()) {
+        let (registers, interrupt) = (
+            aml::Memory32Fixed::new(true, address, VirtioMmio::SIZE),
+            aml::Interrupt::new(true, true, false, true, line),
+        );
+        let resources =
+            Name::new("_CRS".into(), &ResourceTemplate::new(vec![&registers, &interrupt]));
+        let (id, path) = (Name::new("_HID".into(), &"LNRO0005"), format!("\\_SB_.V{unit:03}"));
+        aml::Device::new(
+            path.as_str().into(),
+            vec![&id, &Name::new("_UID".into(), &unit), &resources],
+        )
+        .to_aml_bytes(&mut body);
     }
     Name::new("_S5_".into(), &aml::Package::new(vec![&aml::ZERO, &aml::ZERO]))
         .to_aml_bytes(&mut body);

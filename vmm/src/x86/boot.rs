@@ -94,7 +94,7 @@ impl<'a> BootImages<'a> {
 
     /// Fills `memory`, and points the `first` vCPU at the kernel.
     pub(crate) fn load(mut self, memory: &Memory, config: &VmConfig, first: &Vcpu) -> Result<()> {
-        let command_line = config.command_line()?;
+        let command_line = config.command_line();
         if command_line.len() > MAX_COMMAND_LINE || command_line.contains('\0') {
             return Err(BootError::CommandLine.into());
         }

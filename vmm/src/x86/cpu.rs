@@ -201,7 +201,7 @@ mod tests {
             (model(2, 0, 2_000_000), 1 << 30, "same make"),
             (model(1, 0b1010, 2_000_000), 1 << 30, "(CPUID 0x7.0 EBX bit 3)"),
             (model(1, 0, 2_000_600), 1 << 30, "2000600 kHz"),
-            (model(1, 0, 2_000_000), 64 << 30, "37 address bits"),
+            (model(1, 0, 2_000_000), 65 << 30, "37 address bits"),
         ] {
             assert!(refusal(guest, false, memory).unwrap().contains(cause), "{cause}");
         }

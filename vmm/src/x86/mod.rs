@@ -40,6 +40,13 @@ const LOCAL_APIC: u32 = 0xfee0_0000;
 /// Three pages that KVM needs on Intel's processors.
 const TSS: usize = 0xfffb_d000;
 
+/// Addresses and interrupt lines for memory-mapped virtio devices. They share the free lines of the
+/// PIC, which is all that a guest has with `noapic`.
+pub(crate) fn mmio_places() -> impl Iterator<Item = (u32, u32)> {
+    let addresses = (IO_APIC + 0x1_0000..LOCAL_APIC).step_by(devices::VirtioMmio::SIZE as usize);
+    addresses.zip([5, 6, 7, 10, 11, 12, 14, 15].into_iter().cycle())
+}
+
 /// The address and size of each piece of `size` bytes of RAM.
 pub(crate) fn ram_ranges(size: usize) -> impl Iterator<Item = (u64, usize)> {
     let low = size.min(PCI_WINDOW.start as usize);

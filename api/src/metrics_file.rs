@@ -1,0 +1,59 @@
+//! Firecracker's way with metrics: a line of JSON, once a minute and when a client asks.
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, OnceLock};
+use std::thread;
+use std::time::{Duration, SystemTime};
+
+use serde_json::json;
+use vmm::Vmm;
+
+use crate::sink;
+
+const PERIOD: Duration = Duration::from_secs(60);
+
+static FILE: OnceLock<(PathBuf, File)> = OnceLock::new();
+static STARTUP_US: OnceLock<[Option<u64>; 2]> = OnceLock::new();
+
+/// Notes how long the process took to start: in all, and on a CPU.
+pub fn note_startup_us(elapsed: Option<u64>, on_cpu: Option<u64>) {
+    STARTUP_US.get_or_init(|| [elapsed, on_cpu]);
+}
+
+/// Sends the metrics of `vmm` to the file or named pipe at `path`. That can be done once.
+pub fn write_metrics_to(vmm: &Arc<Vmm>, path: &Path) -> io::Result<()> {
+    let taken = || io::Error::other("the metrics have a file already");
+    FILE.get().map_or(Ok(()), |_| Err(taken()))?;
+    FILE.set((path.to_owned(), sink::open(path)?)).map_err(|_| taken())?;
+    let vmm = vmm.clone();
+    let write = move || {
+        loop {
+            thread::sleep(PERIOD);
+            let _ = flush(&vmm);
+        }
+    };
+    thread::Builder::new().name("metrics".into()).spawn(write).map(drop)
+}
+
+pub(crate) fn path() -> Option<PathBuf> {
+    FILE.get().map(|(path, _)| path.clone())
+}
+
+/// With no file it does nothing, as Firecracker does.
+pub(crate) fn flush(vmm: &Vmm) -> io::Result<()> {
+    let Some(mut file) = FILE.get().map(|(_, file)| file) else { return Ok(()) };
+    let [elapsed, on_cpu] =
+        STARTUP_US.get().copied().unwrap_or_default().map(|time| time.unwrap_or(0));
+    let line = json!({
+        "utc_timestamp_ms": SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis(),
+        "api_server": { "process_startup_time_us": elapsed, "process_startup_time_cpu_us": on_cpu },
+        "memory_mib": vmm.current_mib(),
+        "balloon": vmm.balloon().ok(),
+        "memory_hotplug": vmm.hotplug().ok(),
+        "remote_memory": vmm.remote_memory().ok(),
+        "migration": vmm.migration(),
+    });
+    file.write_all(format!("{line}\n").as_bytes())
+}

@@ -1,0 +1,85 @@
+//! The options that put a guest's RAM on bricks. Their variables reach a VMM that another program starts.
+
+use anyhow::Result;
+use clap::Args;
+use remote_mem::Policy;
+use remote_mem::net::Endpoint;
+use vmm::{Access, RemoteMemory, Settings};
+
+use crate::private_brick::{self, PrivateBrick};
+use crate::units;
+
+#[derive(Args, Default, PartialEq)]
+#[command(next_help_heading = "Remote memory")]
+pub(crate) struct Placement {
+    /// A brick to keep the guest's RAM on: tcp://HOST:PORT, rdma://HOST:PORT or unix:PATH
+    /// [variable: BRICKVM_BRICKS, with commas between them]
+    #[arg(long, value_name = "URL")]
+    brick: Vec<Endpoint>,
+    /// How much of it this host keeps; without --brick, the rest is on a private emulated brick
+    /// [default with --brick: a quarter of its maximum] [variable: BRICKVM_CACHE_SIZE]
+    #[arg(long, value_name = "SIZE", value_parser = units::mebibytes)]
+    cache: Option<usize>,
+    /// Copies of each segment, each on another brick [default: 1] [variable: BRICKVM_REPLICAS]
+    #[arg(long, value_name = "N", requires = "brick")]
+    replicas: Option<u32>,
+    /// Whether the guest reaches its bricks through a cache, or maps their memory [default: paged]
+    #[arg(long, requires = "brick", value_parser = units::word::<Access>(&["paged", "direct"]))]
+    access: Option<Access>,
+    /// With direct access, the RAM that is local; the guest sees the rest as another NUMA node
+    #[arg(long, value_name = "SIZE", requires = "access", value_parser = units::mebibytes)]
+    local: Option<usize>,
+    /// What to evict from the cache [default: adaptive]
+    #[arg(long, value_parser = units::word::<Policy>(&["adaptive", "fifo", "random"]))]
+    policy: Option<Policy>,
+    /// Do not fetch ahead of scans
+    #[arg(long)]
+    no_prefetch: bool,
+    /// Write changed pages back in the background once there are more than this [default: 32M]
+    #[arg(long, value_name = "SIZE", value_parser = units::mebibytes)]
+    max_dirty: Option<usize>,
+}
+
+/// The value of a variable, unless it is empty.
+fn variable<T, E: std::fmt::Display>(
+    name: &str,
+    parse: impl Fn(&str) -> Result<T, E>,
+) -> Result<Option<T>> {
+    let text = std::env::var_os(name).map(|text| text.to_string_lossy().trim().to_owned());
+    let parse =
+        |text: String| parse(&text).map_err(|cause| anyhow::anyhow!("{name}={text:?}: {cause}"));
+    text.filter(|text| !text.is_empty()).map(parse).transpose()
+}
+
+impl Placement {
+    /// Puts it in `settings`. Returns the private brick, if that takes one, for a VM of `most_mib`.
+    pub(crate) fn apply(
+        &self,
+        settings: &mut Settings,
+        most_mib: usize,
+    ) -> Result<Option<PrivateBrick>> {
+        let listed =
+            |text: &str| text.split(',').map(str::parse).collect::<Result<Vec<Endpoint>, _>>();
+        let mut bricks = match &self.brick[..] {
+            [] => variable("BRICKVM_BRICKS", listed)?.unwrap_or_default(),
+            given => given.to_vec(),
+        };
+        let cache = self.cache.or(variable("BRICKVM_CACHE_SIZE", units::mebibytes)?);
+        let private = cache
+            .filter(|_| bricks.is_empty())
+            .map(|_| private_brick::start(most_mib))
+            .transpose()?;
+        bricks.extend(private.as_ref().map(|brick| brick.url.clone()));
+
+        // A cache of 0 would stand for the default.
+        let mut remote = RemoteMemory::new(bricks, cache.map_or(0, |mib| mib.max(1)));
+        remote.replicas =
+            self.replicas.or(variable("BRICKVM_REPLICAS", str::parse)?).unwrap_or(remote.replicas);
+        (remote.access, remote.local_mib) =
+            (self.access.unwrap_or_default(), self.local.unwrap_or(0));
+        (remote.policy, remote.prefetch) = (self.policy.unwrap_or_default(), !self.no_prefetch);
+        remote.max_dirty_mib = self.max_dirty.unwrap_or(remote.max_dirty_mib);
+        settings.remote_memory = Some(remote).filter(|remote| !remote.bricks.is_empty());
+        Ok(private)
+    }
+}

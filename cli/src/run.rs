@@ -1,0 +1,94 @@
+//! `brickvm run`.
+
+use std::io;
+use std::path::{self, Path, PathBuf};
+
+use anyhow::Result;
+use clap::Args;
+use vmm::{BootSource, Disk, Drive, Elastic, NetworkInterface, OnReboot, SEGMENT_MIB, Vmm};
+
+use crate::placement::Placement;
+use crate::serving::Common;
+use crate::units;
+
+#[derive(Args)]
+pub(crate) struct Run {
+    /// A bzImage, or an ELF with or without a PVH entry
+    #[arg(long, value_name = "FILE")]
+    kernel: PathBuf,
+    /// Its initial RAM disk
+    #[arg(long, value_name = "FILE")]
+    initrd: Option<PathBuf>,
+    /// Its command line [default: console=ttyS0 reboot=k panic=1]
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    cmdline: Option<String>,
+    /// A raw image, a .qcow2 image, a block device or nbd://HOST:PORT/EXPORT; the first is the root device
+    #[arg(long, value_name = "FILE|URL")]
+    disk: Vec<PathBuf>,
+    /// A tap to wire a network card to
+    #[arg(long, value_name = "TAP")]
+    net: Vec<String>,
+    /// vCPUs
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..=32))]
+    cpus: u32,
+    /// The RAM that the guest boots with, and is guaranteed
+    #[arg(long, value_name = "SIZE", value_parser = units::mebibytes)]
+    memory: usize,
+    /// Let it grow up to this as it needs, and shrink again
+    #[arg(long, value_name = "SIZE", value_parser = units::mebibytes)]
+    max_memory: Option<usize>,
+    /// Exit when the guest reboots
+    #[arg(long)]
+    no_reboot: bool,
+    #[command(flatten)]
+    common: Common,
+    #[command(flatten)]
+    placement: Placement,
+}
+
+impl Run {
+    pub(crate) fn serve(self, socket: Option<&Path>) -> Result<()> {
+        let mut service = self.common.service(socket);
+        // A private brick waits for its first lease for as long as this lives.
+        let private = self.placement.apply(&mut service.settings, self.most_lent())?;
+        service.run(|vmm| {
+            self.configure(vmm)?;
+            vmm.start()?;
+            drop(private);
+            Ok(())
+        })
+    }
+
+    /// The boot RAM and the hot-plug area are each lent in whole segments.
+    fn most_lent(&self) -> usize {
+        let extra = self.max_memory.map_or(0, |max| max.saturating_sub(self.memory));
+        self.memory.saturating_add(extra.next_multiple_of(SEGMENT_MIB))
+    }
+
+    /// The paths are made absolute, so that they hold in a VMM that the VM moves to.
+    fn configure(&self, vmm: &Vmm) -> Result<()> {
+        let mut boot = BootSource::default();
+        (boot.kernel, boot.command_line) = (path::absolute(&self.kernel)?, self.cmdline.clone());
+        boot.initrd = self.initrd.as_ref().map(path::absolute).transpose()?;
+        let disks = self
+            .disk
+            .iter()
+            .map(|disk| if Disk::is_url(disk) { Ok(disk.clone()) } else { path::absolute(disk) })
+            .collect::<io::Result<Vec<_>>>()?;
+        Ok(vmm.configure(|config| {
+            (config.boot, config.vcpus, config.memory_mib) = (Some(boot), self.cpus, self.memory);
+            (config.entropy, config.resizing.elastic) = (true, self.max_memory.map(Elastic::new));
+            config.on_reboot = if self.no_reboot { OnReboot::Exit } else { OnReboot::Restart };
+            for (index, path) in disks.into_iter().enumerate() {
+                let mut drive = Drive::default();
+                (drive.id, drive.path, drive.root) = (format!("disk{index}"), path, index == 0);
+                config.drives.push(drive);
+            }
+            for (index, tap) in self.net.iter().enumerate() {
+                let mut card = NetworkInterface::default();
+                (card.id, card.tap) = (format!("net{index}"), tap.clone());
+                config.networks.push(card);
+            }
+        })?)
+    }
+}

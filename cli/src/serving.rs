@@ -1,0 +1,107 @@
+//! Being a VMM, whichever front end has set it up.
+
+use std::io;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use api::QmpServer;
+use api::qemu::Chardev;
+use clap::Args;
+use remote_mem::RdmaChoice;
+use vmm::{Console, Overrides, Settings, Vmm};
+
+use crate::signals::StopSignals;
+use crate::terminal::RawTerminal;
+use crate::units;
+
+/// What every VMM takes.
+#[derive(Args, Default, PartialEq)]
+pub(crate) struct Common {
+    /// The VMM's name, under which bricks list its memory
+    #[arg(long, value_name = "NAME", value_parser = id)]
+    id: Option<String>,
+    /// Speak QMP here: unix:PATH, tcp:HOST:PORT, or any form that QEMU's -qmp takes for a server
+    #[arg(long, value_name = "ADDRESS", value_parser = Chardev::for_qmp)]
+    qmp: Vec<Chardev>,
+    /// Give up on a silent brick, VMM or disk server after so long [default: 10s]
+    #[arg(long, value_name = "TIME", value_parser = units::timeout)]
+    timeout: Option<Duration>,
+    /// Allow listening for migrations and QMP beyond loopback, with no authentication or encryption
+    #[arg(long)]
+    insecure: bool,
+    /// The port for rdma:// bricks, as DEVICE[:PORT[:GID]] [default: the one on the route to each]
+    #[arg(long, value_name = "PORT")]
+    rdma_device: Option<RdmaChoice>,
+}
+
+fn id(text: &str) -> Result<String, &'static str> {
+    let fits = (1..=64).contains(&text.len()) && !text.contains(char::is_control);
+    fits.then(|| text.to_owned()).ok_or("it must be from 1 to 64 bytes of text")
+}
+
+impl Common {
+    pub(crate) fn service<'a>(&self, socket: Option<&'a Path>) -> Service<'a> {
+        let mut service = Service::new(socket);
+        let settings = &mut service.settings;
+        self.id.iter().for_each(|id| settings.id.clone_from(id));
+        settings.timeout = self.timeout.unwrap_or(settings.timeout);
+        (settings.insecure, settings.rdma) =
+            (self.insecure, self.rdma_device.clone().unwrap_or_default());
+        service.monitors = self.qmp.clone();
+        service
+    }
+}
+
+/// A VMM, and the ways in to it.
+pub(crate) struct Service<'a> {
+    pub(crate) settings: Settings,
+    socket: Option<&'a Path>,
+    pub(crate) max_body: Option<usize>,
+    pub(crate) serial: Chardev,
+    pub(crate) monitors: Vec<Chardev>,
+    /// For the VM that QMP's `migrate-incoming` is to bring.
+    pub(crate) deferred: Option<Overrides>,
+}
+
+impl<'a> Service<'a> {
+    pub(crate) fn new(socket: Option<&'a Path>) -> Self {
+        Self {
+            settings: Settings::default(),
+            socket,
+            max_body: None,
+            serial: Chardev::Stdio,
+            monitors: Vec::new(),
+            deferred: None,
+        }
+    }
+
+    /// Runs the VMM to its end. `begin` gives it its first commands.
+    pub(crate) fn run(self, begin: impl FnOnce(&Arc<Vmm>) -> Result<()>) -> Result<()> {
+        // Before the signals are blocked, because either may wait for a client.
+        let mut serial = self.serial.open(self.settings.insecure)?;
+        let ports = self.monitors.iter().map(|monitor| monitor.open(self.settings.insecure));
+        let (ports, signals) = (ports.collect::<io::Result<Vec<_>>>()?, StopSignals::block()?);
+        let terminal = if self.serial == Chardev::Stdio { RawTerminal::enter()? } else { None };
+        let console = match &terminal {
+            Some((_, keys)) => Console::new(keys, io::stdout()),
+            None => serial.console(),
+        };
+        let vmm = Arc::new(Vmm::new(self.settings, console?));
+        // The signal thread's share keeps the VMM from being taken apart, which could wait for a
+        // brick, and which the exit does faster.
+        let stopped = vmm.clone();
+        signals.handle(move || stopped.quit())?;
+        let server = self.socket.map(api::Server::bind).transpose()?;
+        begin(&vmm)?;
+        let serve = || {
+            server.iter().try_for_each(|server| server.serve_up_to(vmm.clone(), self.max_body))?;
+            let start = || QmpServer::start(vmm.clone(), ports, self.deferred);
+            anyhow::Ok((!self.monitors.is_empty()).then(start).transpose()?)
+        };
+        let served = serve().inspect_err(|_| vmm.quit());
+        vmm.run()?;
+        served.map(drop)
+    }
+}

@@ -1,0 +1,218 @@
+//! A disk: a raw image or block device, a qcow2 image, or an NBD export.
+
+mod image_file;
+mod nbd;
+mod qcow2;
+#[cfg(test)]
+mod tests;
+
+use std::io;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use image_file::ImageFile;
+use nbd::Nbd;
+use qcow2::Chain;
+
+use super::HostError;
+
+static ZEROS: [u8; 64 << 10] = [0; _];
+
+/// How a file holds a disk.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum DiskFormat {
+    /// Byte for byte.
+    #[default]
+    Raw,
+    /// As QEMU's copy-on-write image, with any backing files.
+    Qcow2,
+}
+
+impl DiskFormat {
+    /// The format of a disk for which none has been named. It never follows from the contents, which
+    /// a guest may have chosen: a qcow2 header can name any file of the host as its backing.
+    pub fn by_name(path: &Path) -> Result<Self, HostError> {
+        if nbd::url(path).is_some() {
+            return Ok(Self::Raw);
+        }
+        if path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("qcow2")) {
+            return Ok(Self::Qcow2);
+        }
+        let file = ImageFile::open(path, true).map_err(HostError::disk(path))?;
+        if qcow2::has_magic(&file) {
+            Err(HostError::UnnamedFormat(path.to_owned()))
+        } else {
+            Ok(Self::Raw)
+        }
+    }
+}
+
+/// Where a disk's bytes are. Any number of threads may use it at once, between `lock` and `unlock`.
+trait Storage: Send + Sync {
+    fn size(&self) -> u64;
+
+    fn backing_files(&self) -> usize {
+        0
+    }
+
+    fn read(&self, offset: u64, buffer: &mut [u8]) -> io::Result<()>;
+
+    fn write(&self, offset: u64, buffer: &[u8]) -> io::Result<()>;
+
+    /// Makes `bytes` zeros, and with `unmap` may free them. `Unsupported` if it has no quick way.
+    fn zero(&self, bytes: Range<u64>, unmap: bool) -> io::Result<()>;
+
+    /// Frees `bytes`, whose contents no longer matter, as far as that is cheap.
+    fn discard(&self, bytes: Range<u64>) -> io::Result<()>;
+
+    /// Makes all that has been written durable, and visible to other hosts.
+    fn flush(&self) -> io::Result<()>;
+
+    /// Keeps others from using it in any way that conflicts. `WouldBlock` if one does.
+    fn lock(&self) -> io::Result<()> {
+        Ok(())
+    }
+
+    fn unlock(&self) {}
+
+    /// Writes out what only this process knows. Later requests may fail.
+    fn close(&self) {}
+
+    /// Forgets what this host has cached of it.
+    fn forget_cached(&self) {}
+}
+
+/// An open disk. It changes nothing, and keeps nobody out, until [`Disk::lock`].
+pub struct Disk {
+    storage: Box<dyn Storage>,
+    path: PathBuf,
+    read_only: bool,
+    /// Changes so far, and how many of them are durable.
+    changes: AtomicU64,
+    flushed: AtomicU64,
+}
+
+impl Disk {
+    /// Opens the file at `path`, or the export if that is an NBD URL. A server may be silent for
+    /// `timeout`.
+    pub fn open(
+        path: &Path,
+        format: DiskFormat,
+        read_only: bool,
+        timeout: Duration,
+    ) -> Result<Self, HostError> {
+        let open = || -> io::Result<Box<dyn Storage>> {
+            Ok(match (nbd::url(path), format) {
+                (Some(url), DiskFormat::Raw) => Box::new(Nbd::connect(url, read_only, timeout)?),
+                (Some(_), _) => {
+                    return Err(io::Error::other(
+                        "an export must be raw; let its server read the qcow2",
+                    ));
+                }
+                (None, DiskFormat::Raw) => Box::new(ImageFile::open(path, read_only)?),
+                (None, DiskFormat::Qcow2) => Box::new(Chain::open(path, read_only)?),
+            })
+        };
+        let storage = open().map_err(HostError::disk(path))?;
+        Ok(Self { storage, path: path.to_owned(), read_only, changes: 0.into(), flushed: 0.into() })
+    }
+
+    /// Whether `path` is a URL, and not the name of a file.
+    pub fn is_url(path: &Path) -> bool {
+        nbd::url(path).is_some()
+    }
+
+    /// Its size in bytes.
+    pub fn size(&self) -> u64 {
+        self.storage.size()
+    }
+
+    /// How many files are below the one that it names.
+    pub fn backing_files(&self) -> usize {
+        self.storage.backing_files()
+    }
+
+    pub(crate) fn is_read_only(&self) -> bool {
+        self.read_only
+    }
+
+    /// Keeps out other writers, and unless it is read-only, other readers.
+    pub fn lock(&self) -> Result<(), HostError> {
+        self.storage.lock().map_err(|cause| match cause.kind() {
+            io::ErrorKind::WouldBlock => HostError::Locked(self.path.clone()),
+            _ => HostError::disk(&self.path)(cause),
+        })
+    }
+
+    /// Lets another process lock it.
+    pub fn unlock(&self) {
+        self.storage.unlock();
+    }
+
+    /// Writes out what only this process knows, before that exits. Later requests may fail.
+    pub fn close(&self) {
+        self.storage.close();
+    }
+
+    /// Makes what has been written visible to other hosts that share the disk.
+    pub fn publish(&self) -> Result<(), HostError> {
+        self.flush().map_err(HostError::disk(&self.path))
+    }
+
+    /// Forgets what this host has cached of the disk, which another host may have changed.
+    pub fn forget_cached(&self) {
+        self.storage.forget_cached();
+    }
+
+    pub(crate) fn read(&self, offset: u64, buffer: &mut [u8]) -> io::Result<()> {
+        self.storage.read(offset, buffer)
+    }
+
+    fn change(&self, change: impl FnOnce(&dyn Storage) -> io::Result<()>) -> io::Result<()> {
+        if self.read_only {
+            return Err(io::ErrorKind::ReadOnlyFilesystem.into());
+        }
+        let result = change(&*self.storage);
+        self.changes.fetch_add(1, Ordering::SeqCst);
+        result
+    }
+
+    pub(crate) fn write(&self, offset: u64, buffer: &[u8]) -> io::Result<()> {
+        self.change(|storage| storage.write(offset, buffer))
+    }
+
+    pub(crate) fn zero(&self, bytes: Range<u64>, unmap: bool) -> io::Result<()> {
+        self.change(|storage| match storage.zero(bytes.clone(), unmap) {
+            Err(error) if error.kind() == io::ErrorKind::Unsupported => {
+                bytes.clone().step_by(ZEROS.len()).try_for_each(|offset| {
+                    let left = usize::try_from(bytes.end - offset).unwrap_or(usize::MAX);
+                    storage.write(offset, &ZEROS[..left.min(ZEROS.len())])
+                })
+            }
+            result => result,
+        })
+    }
+
+    pub(crate) fn discard(&self, bytes: Range<u64>) -> io::Result<()> {
+        self.change(|storage| match storage.discard(bytes) {
+            Err(error) if error.kind() == io::ErrorKind::Unsupported => Ok(()),
+            result => result,
+        })
+    }
+
+    pub(crate) fn flush(&self) -> io::Result<()> {
+        // Counted first: a write that races the call is left for the next.
+        let changes = self.changes.load(Ordering::SeqCst);
+        if changes > self.flushed.load(Ordering::SeqCst) {
+            self.storage.flush()?;
+            self.flushed.fetch_max(changes, Ordering::SeqCst);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,341 @@
+//! A client of the Network Block Device protocol: the fixed newstyle handshake, and simple replies.
+//!
+//! Requests share one connection, and a thread hands each reply to whoever waits for it. After a
+//! failure the next request connects again.
+
+use std::collections::HashMap;
+use std::io::{self, Read, Write};
+use std::net::{Shutdown, TcpStream, ToSocketAddrs};
+use std::ops::Range;
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, mpsc};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use percent_encoding::percent_decode_str;
+use socket2::Socket;
+use url::Url;
+
+use super::Storage;
+
+const DEFAULT_PORT: u16 = 10809;
+const MAX_OPTION_REPLY: u32 = 8192;
+const RETRY: Duration = Duration::from_millis(100);
+
+const OPTION_MAGIC: [u8; 8] = *b"IHAVEOPT";
+const OPTION_REPLY_MAGIC: u64 = 0x0003_e889_0455_65a9;
+const REQUEST_MAGIC: u32 = 0x2560_9513;
+const REPLY_MAGIC: u32 = 0x6744_6698;
+const FIXED_NEWSTYLE: u16 = 1;
+const OPTION_GO: u32 = 7;
+const REPLY_ACK: u32 = 1;
+const REPLY_INFO: u32 = 3;
+const REPLY_ERROR: u32 = 1 << 31;
+
+/// What an export can do.
+mod flag {
+    pub(super) const READ_ONLY: u16 = 1 << 1;
+    pub(super) const FLUSH: u16 = 1 << 2;
+    pub(super) const TRIM: u16 = 1 << 5;
+    pub(super) const WRITE_ZEROES: u16 = 1 << 6;
+}
+
+mod command {
+    pub(super) const READ: u32 = 0;
+    pub(super) const WRITE: u32 = 1;
+    pub(super) const FLUSH: u32 = 3;
+    pub(super) const TRIM: u32 = 4;
+    pub(super) const WRITE_ZEROES: u32 = 6;
+    /// Flags are in the upper half.
+    pub(super) const NO_HOLE: u32 = 2 << 16;
+}
+
+/// `path`, if it is a URL of ours.
+pub(super) fn url(path: &Path) -> Option<&str> {
+    path.to_str()
+        .filter(|text| ["nbd://", "nbd+unix://", "nbds://"].iter().any(|it| text.starts_with(it)))
+}
+
+fn take<const N: usize>(mut stream: impl Read) -> io::Result<[u8; N]> {
+    let mut bytes = [0; N];
+    stream.read_exact(&mut bytes).map(|()| bytes)
+}
+
+fn malformed() -> io::Error {
+    io::Error::other("its server does not speak NBD's fixed newstyle")
+}
+
+/// Asks for the export called `name`, and returns its size and flags.
+pub(super) fn handshake(mut stream: impl Read + Write, name: &[u8]) -> io::Result<(u64, u16)> {
+    let greeting: [u8; 18] = take(&mut stream)?;
+    if greeting[..8] != *b"NBDMAGIC"
+        || greeting[8..16] != OPTION_MAGIC
+        || u16::from(greeting[17]) & FIXED_NEWSTYLE == 0
+    {
+        return Err(malformed());
+    }
+    let length = u32::try_from(name.len()).ok().filter(|length| *length <= 4096);
+    let length = length.ok_or(io::Error::other("the export's name is too long"))?;
+    let [flags, option, total, length] =
+        [FIXED_NEWSTYLE.into(), OPTION_GO, length + 6, length].map(u32::to_be_bytes);
+    stream.write_all(
+        &[&flags[..], &OPTION_MAGIC, &option, &total, &length, name, &[0, 0]].concat(),
+    )?;
+    let mut export = None;
+    for _ in 0..64 {
+        let magic = u64::from_be_bytes(take(&mut stream)?);
+        let [_, kind, length] =
+            [take(&mut stream)?, take(&mut stream)?, take(&mut stream)?].map(u32::from_be_bytes);
+        if magic != OPTION_REPLY_MAGIC || length > MAX_OPTION_REPLY {
+            break;
+        }
+        let mut data = vec![0; length as usize];
+        stream.read_exact(&mut data)?;
+        match (kind, &data[..]) {
+            (REPLY_ACK, _) => return export.ok_or_else(malformed),
+            (REPLY_INFO, &[0, 0, ref size @ .., high, low]) if size.len() == 8 => {
+                export = Some((u64::from_be_bytes(take(size)?), u16::from_be_bytes([high, low])));
+            }
+            (REPLY_ERROR.., text) => {
+                return Err(io::Error::other(format!(
+                    "its server refuses: {:?}",
+                    String::from_utf8_lossy(text)
+                )));
+            }
+            _ => {}
+        }
+    }
+    Err(malformed())
+}
+
+/// The bytes that a request reads, and where its outcome goes.
+type Waiter = (usize, mpsc::Sender<io::Result<Vec<u8>>>);
+
+struct Connection {
+    socket: Socket,
+    /// The last cookie. Locked while a request is sent.
+    sending: Mutex<u64>,
+    /// By their cookies. `None` once the connection has ended.
+    waiters: Mutex<Option<HashMap<u64, Waiter>>>,
+}
+
+impl Connection {
+    fn receive(&self) -> io::Result<()> {
+        let mut stream = &self.socket;
+        let [magic, error] = [take(stream)?, take(stream)?].map(u32::from_be_bytes);
+        let cookie = u64::from_be_bytes(take(stream)?);
+        let waiter = self.waiters.lock().as_mut().and_then(|waiters| waiters.remove(&cookie));
+        let (size, outcome) = waiter.filter(|_| magic == REPLY_MAGIC).ok_or_else(malformed)?;
+        let mut data = vec![0; if error == 0 { size } else { 0 }];
+        stream.read_exact(&mut data)?;
+        let refusal = || io::Error::other(format!("the server answers with error {error}"));
+        let _ = outcome.send((error == 0).then_some(data).ok_or_else(refusal));
+        Ok(())
+    }
+
+    fn end(&self) {
+        let _ = self.socket.shutdown(Shutdown::Both);
+        *self.waiters.lock() = None;
+    }
+
+    /// `None` if the connection has ended, or has been silent for `timeout`.
+    fn ask(&self, request: &Request, timeout: Duration) -> Option<io::Result<Vec<u8>>> {
+        let ((sender, outcome), mut cookie) = (mpsc::channel(), self.sending.lock());
+        *cookie += 1;
+        let size = if request.command == command::READ { request.size as usize } else { 0 };
+        self.waiters.lock().as_mut()?.insert(*cookie, (size, sender));
+        let [magic, command, size] =
+            [REQUEST_MAGIC, request.command, request.size].map(u32::to_be_bytes);
+        let header =
+            [&magic[..], &command, &cookie.to_be_bytes(), &request.offset.to_be_bytes(), &size];
+        let sent = (&self.socket)
+            .write_all(&header.concat())
+            .and_then(|()| (&self.socket).write_all(request.data));
+        // Nothing may follow half a request.
+        sent.inspect_err(|_| self.end()).ok()?;
+        drop(cookie);
+        outcome.recv_timeout(timeout).inspect_err(|_| self.end()).ok()
+    }
+}
+
+struct Request<'a> {
+    command: u32,
+    offset: u64,
+    size: u32,
+    data: &'a [u8],
+}
+
+pub(super) struct Nbd {
+    url: Url,
+    timeout: Duration,
+    size: u64,
+    flags: u16,
+    connection: Mutex<Arc<Connection>>,
+    /// Whether there have been changes since the last flush, and whether a connection ended on any.
+    /// Its server may have restarted and lost them, which the next flush must tell.
+    unflushed: AtomicBool,
+    in_doubt: AtomicBool,
+}
+
+fn dial(url: &Url, timeout: Duration) -> io::Result<Socket> {
+    match (url.scheme(), url.host_str()) {
+        ("nbd", Some(host)) => {
+            let addresses =
+                format!("{host}:{}", url.port().unwrap_or(DEFAULT_PORT)).to_socket_addrs()?;
+            let attempts = addresses.map(|address| TcpStream::connect_timeout(&address, timeout));
+            let mut last = Err(io::ErrorKind::AddrNotAvailable.into());
+            for attempt in attempts {
+                last = attempt.and_then(|stream| stream.set_nodelay(true).map(|()| stream.into()));
+                if last.is_ok() {
+                    break;
+                }
+            }
+            last
+        }
+        ("nbd+unix", _) if url.query_pairs().any(|(key, _)| key == "socket") => {
+            let mut paths = url.query_pairs().filter(|(key, _)| key == "socket");
+            Ok(UnixStream::connect(&*paths.next().expect("it has one").1)?.into())
+        }
+        _ => Err(io::Error::other(
+            "write nbd://HOST[:PORT]/EXPORT or nbd+unix:///EXPORT?socket=PATH; there is no TLS",
+        )),
+    }
+}
+
+fn establish(url: &Url, timeout: Duration) -> io::Result<(Arc<Connection>, u64, u16)> {
+    let socket = dial(url, timeout)?;
+    socket.set_read_timeout(Some(timeout)).and(socket.set_write_timeout(Some(timeout)))?;
+    let name = Vec::from_iter(percent_decode_str(url.path().strip_prefix('/').unwrap_or_default()));
+    let (size, flags) = handshake(&socket, &name).map_err(|error| match error.kind() {
+        io::ErrorKind::WouldBlock => io::Error::other(
+            "its server is silent; qemu-nbd takes one client unless it has --shared=0 --persistent",
+        ),
+        _ => error,
+    })?;
+    socket.set_read_timeout(None)?;
+    let connection =
+        Arc::new(Connection { socket, sending: 0.into(), waiters: Some(HashMap::new()).into() });
+    let receiving = connection.clone();
+    thread::Builder::new().name("nbd".into()).spawn(move || {
+        while receiving.receive().is_ok() {}
+        receiving.end();
+    })?;
+    Ok((connection, size, flags))
+}
+
+impl Nbd {
+    pub(super) fn connect(url: &str, read_only: bool, timeout: Duration) -> io::Result<Self> {
+        let url = Url::parse(url).map_err(io::Error::other)?;
+        let (connection, size, flags) = establish(&url, timeout)?;
+        let nbd = Self {
+            url,
+            timeout,
+            size,
+            flags,
+            connection: connection.into(),
+            unflushed: false.into(),
+            in_doubt: false.into(),
+        };
+        let is_refused = !read_only && flags & flag::READ_ONLY != 0;
+        (!is_refused).then_some(nbd).ok_or(io::Error::other("the export is read-only"))
+    }
+
+    fn connection(&self) -> io::Result<Arc<Connection>> {
+        let mut current = self.connection.lock();
+        if current.waiters.lock().is_none() {
+            self.in_doubt.fetch_or(self.unflushed.load(Ordering::SeqCst), Ordering::SeqCst);
+            let (connection, size, _) = establish(&self.url, self.timeout)?;
+            if size != self.size {
+                connection.end();
+                return Err(io::Error::other("the export's size has changed"));
+            }
+            *current = connection;
+        }
+        Ok(current.clone())
+    }
+
+    /// Tries for as long as a server may be silent.
+    fn ask(&self, command: u32, bytes: Range<u64>, data: &[u8]) -> io::Result<Vec<u8>> {
+        let size = (bytes.end - bytes.start).try_into().map_err(io::Error::other)?;
+        let (request, start) =
+            (Request { command, offset: bytes.start, size, data }, Instant::now());
+        loop {
+            let failure = match self.connection().map(|it| it.ask(&request, self.timeout)) {
+                Ok(Some(outcome)) => {
+                    self.unflushed.fetch_or(
+                        !matches!(command, command::READ | command::FLUSH),
+                        Ordering::SeqCst,
+                    );
+                    return outcome;
+                }
+                Ok(None) => io::Error::other("the server is silent, or has hung up"),
+                Err(error) => error,
+            };
+            if start.elapsed() >= self.timeout {
+                return Err(failure);
+            }
+            thread::sleep(RETRY);
+        }
+    }
+
+    fn ask_if(&self, flag: u16, command: u32, bytes: Range<u64>) -> io::Result<()> {
+        if self.flags & flag == 0 {
+            return Err(io::ErrorKind::Unsupported.into());
+        }
+        self.ask(command, bytes, &[]).map(drop)
+    }
+}
+
+impl Storage for Nbd {
+    fn size(&self) -> u64 {
+        self.size
+    }
+
+    fn read(&self, offset: u64, buffer: &mut [u8]) -> io::Result<()> {
+        let data = self.ask(command::READ, offset..offset + buffer.len() as u64, &[])?;
+        buffer.copy_from_slice(&data);
+        Ok(())
+    }
+
+    fn write(&self, offset: u64, buffer: &[u8]) -> io::Result<()> {
+        self.ask(command::WRITE, offset..offset + buffer.len() as u64, buffer).map(drop)
+    }
+
+    fn zero(&self, bytes: Range<u64>, unmap: bool) -> io::Result<()> {
+        self.ask_if(
+            flag::WRITE_ZEROES,
+            command::WRITE_ZEROES | if unmap { 0 } else { command::NO_HOLE },
+            bytes,
+        )
+    }
+
+    fn discard(&self, bytes: Range<u64>) -> io::Result<()> {
+        self.ask_if(flag::TRIM, command::TRIM, bytes)
+    }
+
+    fn flush(&self) -> io::Result<()> {
+        // A server that takes no flushes keeps no cache.
+        if self.flags & flag::FLUSH == 0 {
+            return Ok(());
+        }
+        self.connection()?;
+        let had_changes = self.unflushed.swap(false, Ordering::SeqCst);
+        let before = self.connection.lock().clone();
+        let outcome = self.ask(command::FLUSH, 0..0, &[]);
+        self.unflushed.fetch_or(had_changes && outcome.is_err(), Ordering::SeqCst);
+        let has_reconnected = had_changes && !Arc::ptr_eq(&before, &self.connection.lock());
+        if self.in_doubt.swap(false, Ordering::SeqCst) || has_reconnected {
+            return Err(io::Error::other("writes may have been lost with an earlier connection"));
+        }
+        outcome.map(drop)
+    }
+}
+
+impl Drop for Nbd {
+    fn drop(&mut self) {
+        self.connection.lock().end();
+    }
+}

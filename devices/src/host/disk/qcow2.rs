@@ -1,0 +1,214 @@
+//! A qcow2 image and its backing files, through `imago`.
+//!
+//! The image's tables are read only while it is locked. Until then another process may be changing
+//! them, as the source of a migration does.
+
+use std::io;
+use std::ops::Range;
+use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use imago::FormatAccess;
+use imago::qcow2::Qcow2;
+use imago::raw::Raw;
+use parking_lot::RwLock;
+
+use super::image_file::ImageFile;
+use super::{DiskFormat, Storage};
+
+const MAGIC: [u8; 4] = *b"QFI\xfb";
+const MAX_CHAIN: usize = 32;
+/// The bits of `incompatible_features`, and what to do about each.
+const INCOMPATIBLE: [&str; 5] = [
+    "was not closed cleanly; run `qemu-img check -r all` on it",
+    "is marked as corrupt; run `qemu-img check -r all` on it",
+    "has an external data file, which is not supported; use `qemu-img convert`",
+    "is compressed with zstd, which is not supported; use `qemu-img convert`",
+    "has extended L2 entries, which are not supported; use `qemu-img convert`",
+];
+
+type Image = FormatAccess<imago::file::File>;
+
+pub(super) struct Chain {
+    /// From the image itself down to its last backing file.
+    files: Vec<(ImageFile, DiskFormat)>,
+    size: u64,
+    read_only: bool,
+    /// Whether another host may change it until it is locked.
+    is_foreign: AtomicBool,
+    image: RwLock<Option<Image>>,
+}
+
+pub(super) fn has_magic(file: &ImageFile) -> bool {
+    let mut found = [0; 4];
+    file.read(0, &mut found).is_ok() && found == MAGIC
+}
+
+/// Refuses what `imago` cannot do, and encryption, which it would ignore and so destroy.
+fn check_header(file: &ImageFile) -> Result<(), &'static str> {
+    let mut header = [0; 80];
+    if !has_magic(file) || file.read(0, &mut header).is_err() {
+        return Err("is not a qcow2 image");
+    }
+    if header[32..36] != [0; 4] {
+        return Err("is encrypted, which is not supported; serve it with qemu-nbd");
+    }
+    let incompatible = if header[7] > 2 { header[79] } else { 0 };
+    INCOMPATIBLE.get(incompatible.trailing_zeros() as usize).map_or(Ok(()), |cause| Err(cause))
+}
+
+fn parse(file: &ImageFile, writable: bool) -> io::Result<Qcow2<imago::file::File>> {
+    Qcow2::open_image(file.file.try_clone()?.try_into()?, writable)
+}
+
+impl Chain {
+    pub(super) fn open(path: &Path, read_only: bool) -> io::Result<Self> {
+        let (mut files, mut next, mut size) =
+            (Vec::new(), Some((path.to_owned(), DiskFormat::Qcow2)), None);
+        while let Some((path, format)) = next.take() {
+            let name =
+                if files.is_empty() { "it".into() } else { format!("its backing file {path:?}") };
+            let refuse =
+                |cause: &dyn std::fmt::Display| io::Error::other(format!("{name} {cause}"));
+            if files.len() > MAX_CHAIN {
+                return Err(io::Error::other(format!(
+                    "it has more than {MAX_CHAIN} backing files"
+                )));
+            }
+            let file = ImageFile::open(&path, read_only || !files.is_empty());
+            let file = file.map_err(|cause| refuse(&format!("cannot be opened: {cause}")))?;
+            if format == DiskFormat::Qcow2 {
+                check_header(&file).map_err(|cause| refuse(&cause))?;
+                let image = parse(&file, false)
+                    .map_err(|cause| refuse(&format!("cannot be read: {cause}")))?;
+                if let Some(backing) = image.implicit_backing_file() {
+                    let format = match image.implicit_backing_format().map(String::as_str) {
+                        Some("raw") => DiskFormat::Raw,
+                        Some("qcow2") => DiskFormat::Qcow2,
+                        _ => {
+                            return Err(refuse(
+                                &"does not name its backing file's format as raw or qcow2; use `qemu-img rebase -u -F`",
+                            ));
+                        }
+                    };
+                    next = Some((path.parent().unwrap_or(&path).join(backing), format));
+                }
+                size = size.or(Some(Self::finish(image, None)?.size()));
+            }
+            files.push((file, format));
+        }
+        Ok(Self {
+            files,
+            size: size.expect("the first is qcow2"),
+            read_only,
+            is_foreign: false.into(),
+            image: None.into(),
+        })
+    }
+
+    fn finish(mut image: Qcow2<imago::file::File>, backing: Option<Image>) -> io::Result<Image> {
+        // With both set, it opens no file by itself.
+        image.set_backing(backing);
+        image.set_data_file(None);
+        Ok(FormatAccess::new(image))
+    }
+
+    fn assemble(&self) -> io::Result<Image> {
+        let mut below = None;
+        for (depth, (file, format)) in self.files.iter().enumerate().rev() {
+            below = Some(match format {
+                DiskFormat::Raw => {
+                    FormatAccess::new(Raw::open_image(file.file.try_clone()?.try_into()?, false)?)
+                }
+                DiskFormat::Qcow2 => {
+                    check_header(file)
+                        .map_err(|cause| io::Error::other(format!("a file of it {cause}")))?;
+                    Self::finish(parse(file, depth == 0 && !self.read_only)?, below)?
+                }
+            });
+        }
+        let image = below.expect("there is a file");
+        (image.size() == self.size).then_some(image).ok_or(io::Error::other("its size has changed"))
+    }
+
+    fn with<T>(&self, access: impl FnOnce(&Image) -> io::Result<T>) -> io::Result<T> {
+        access(self.image.read().as_ref().ok_or(io::ErrorKind::NotConnected)?)
+    }
+
+    /// Clusters are freed only while no other request is under way.
+    fn alone(&self, access: impl FnOnce(&mut Image) -> io::Result<()>) -> io::Result<()> {
+        access(self.image.write().as_mut().ok_or(io::ErrorKind::NotConnected)?)
+    }
+}
+
+impl Storage for Chain {
+    fn size(&self) -> u64 {
+        self.size
+    }
+
+    fn backing_files(&self) -> usize {
+        self.files.len() - 1
+    }
+
+    fn read(&self, offset: u64, buffer: &mut [u8]) -> io::Result<()> {
+        self.with(|image| image.read(buffer, offset))
+    }
+
+    fn write(&self, offset: u64, buffer: &[u8]) -> io::Result<()> {
+        self.with(|image| image.write(buffer, offset))
+    }
+
+    fn zero(&self, bytes: Range<u64>, unmap: bool) -> io::Result<()> {
+        let size = bytes.end - bytes.start;
+        if unmap {
+            self.alone(|image| image.discard_to_zero(bytes.start, size))
+        } else {
+            self.with(|image| image.write_zeroes(bytes.start, size))
+        }
+    }
+
+    fn discard(&self, bytes: Range<u64>) -> io::Result<()> {
+        self.alone(|image| image.discard_to_any(bytes.start, bytes.end - bytes.start))
+    }
+
+    fn flush(&self) -> io::Result<()> {
+        self.with(|image| image.flush().and_then(|()| image.sync()))
+    }
+
+    fn lock(&self) -> io::Result<()> {
+        let mut image = self.image.write();
+        if image.is_none() {
+            let locked = self.files.iter().try_for_each(|(file, _)| file.lock());
+            let opened = locked.and_then(|()| {
+                if self.is_foreign.load(Ordering::SeqCst) {
+                    self.files[0].0.forget_cached();
+                }
+                self.assemble()
+            });
+            *image = Some(
+                opened.inspect_err(|_| self.files.iter().for_each(|(file, _)| file.unlock()))?,
+            );
+        }
+        Ok(())
+    }
+
+    fn unlock(&self) {
+        // Dropping it flushes it.
+        *self.image.write() = None;
+        self.files.iter().for_each(|(file, _)| file.unlock());
+    }
+
+    fn close(&self) {
+        self.unlock();
+    }
+
+    fn forget_cached(&self) {
+        self.is_foreign.store(true, Ordering::SeqCst);
+    }
+}
+
+impl Drop for Chain {
+    fn drop(&mut self) {
+        self.unlock();
+    }
+}

@@ -1,0 +1,275 @@
+//! Against QEMU's own tools.
+
+use std::fs;
+use std::process::{Child, Command, Stdio};
+
+use tempfile::TempDir;
+
+use super::*;
+
+const SIZE: usize = 4 << 20;
+const TIMEOUT: Duration = Duration::from_secs(60);
+
+struct Folder(TempDir);
+
+/// A `qemu-nbd`, which is killed when this is dropped.
+struct Server(Child);
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        self.0.kill().and_then(|()| self.0.wait()).unwrap();
+    }
+}
+
+impl Folder {
+    fn new() -> Self {
+        Self(tempfile::tempdir().unwrap())
+    }
+
+    fn path(&self, name: &str) -> PathBuf {
+        self.0.path().join(name)
+    }
+
+    fn succeeds(&self, script: &str) -> bool {
+        let mut shell = Command::new("sh");
+        shell
+            .args(["-ec", script])
+            .current_dir(&self.0)
+            .stdout(Stdio::null())
+            .status()
+            .unwrap()
+            .success()
+    }
+
+    fn run(&self, script: &str) {
+        assert!(self.succeeds(script), "{script}");
+    }
+
+    fn open(&self, name: &str, read_only: bool) -> Result<Disk, HostError> {
+        let disk = Disk::open(
+            &self.path(name),
+            DiskFormat::by_name(&self.path(name))?,
+            read_only,
+            TIMEOUT,
+        )?;
+        disk.lock().map(|()| disk)
+    }
+
+    /// Returns it, and the URL of its export.
+    fn serve(&self, name: &str) -> (Server, PathBuf) {
+        let _ = fs::remove_file(self.path("socket"));
+        let mut command = Command::new("qemu-nbd");
+        command.args([
+            "--persistent",
+            "--shared=0",
+            "--discard=unmap",
+            "-f",
+            "qcow2",
+            "-x",
+            "a disk",
+            "-k",
+        ]);
+        let server = Server(command.arg(self.path("socket")).arg(self.path(name)).spawn().unwrap());
+        crate::rig::eventually(|| {
+            std::os::unix::net::UnixStream::connect(self.path("socket")).is_ok()
+        });
+        (server, format!("nbd+unix:///a%20disk?socket={}", self.path("socket").display()).into())
+    }
+
+    /// `top.qcow2` on a compressed `middle.qcow2` on a raw `base`. Returns their contents.
+    fn chain(&self) -> Vec<u8> {
+        let mut contents = vec![0; SIZE];
+        fastrand::Rng::with_seed(1).fill(&mut contents);
+        fs::write(self.path("base"), &contents).unwrap();
+        self.run(
+            "qemu-img create -q -f qcow2 -F raw -b base middle.qcow2
+             qemu-io -c 'write -c -P 7 1M 128k' middle.qcow2
+             qemu-img create -q -f qcow2 -F qcow2 -b middle.qcow2 top.qcow2",
+        );
+        contents[1 << 20..][..128 << 10].fill(7);
+        contents
+    }
+}
+
+/// Four threads change a quarter each at random, and check it against `model`.
+fn exercise(disk: &Disk, model: &mut [u8], seed: u64) {
+    let user = |start: usize, model: &mut [u8]| {
+        let mut random = fastrand::Rng::with_seed(seed + start as u64);
+        for _ in 0..150 {
+            let first = random.usize(..model.len() / 512) * 512;
+            let part = first..model.len().min(first + 512 * random.usize(1..400));
+            let (bytes, model) =
+                ((start + part.start) as u64..(start + part.end) as u64, &mut model[part]);
+            match random.u8(..6) {
+                0 => disk.zero(bytes.clone(), random.bool()).map(|()| model.fill(0)),
+                1 => disk.discard(bytes.clone()).and_then(|()| disk.read(bytes.start, model)),
+                2 => disk.flush(),
+                3 => Ok(()),
+                _ => {
+                    random.fill(model);
+                    disk.write(bytes.start, model)
+                }
+            }
+            .unwrap();
+            let mut found = vec![0; model.len()];
+            disk.read(bytes.start, &mut found).unwrap();
+            assert!(found == model, "at {bytes:?}");
+        }
+    };
+    std::thread::scope(|scope| {
+        for (index, part) in model.chunks_mut(SIZE / 4).enumerate() {
+            scope.spawn(move || user(index * SIZE / 4, part));
+        }
+    });
+}
+
+#[test]
+fn a_qcow2_chain_stays_sound_while_it_passes_from_one_user_to_the_next() {
+    let folder = Folder::new();
+    let (mut model, below) = (folder.chain(), "md5sum base middle.qcow2");
+    folder.run(&format!("{below} >sums"));
+    let mut disk = folder.open("top.qcow2", false).unwrap();
+    for seed in 0..3 {
+        // As in a migration, it is opened while the other still changes it.
+        let next =
+            Disk::open(&folder.path("top.qcow2"), DiskFormat::Qcow2, false, TIMEOUT).unwrap();
+        exercise(&disk, &mut model, seed);
+        disk.unlock();
+        fs::write(folder.path("model"), &model).unwrap();
+        folder.run(
+            "qemu-img check top.qcow2; qemu-img compare -F raw top.qcow2 model; md5sum -c sums",
+        );
+        next.lock().unwrap();
+        disk = next;
+    }
+    assert_eq!(disk.backing_files(), 2);
+}
+
+#[test]
+fn a_raw_image_frees_what_is_discarded() {
+    let folder = Folder::new();
+    let mut model = folder.chain();
+    model[..].copy_from_slice(&fs::read(folder.path("base")).unwrap());
+    let disk = folder.open("base", false).unwrap();
+    exercise(&disk, &mut model, 0);
+    assert!(fs::read(folder.path("base")).unwrap() == model);
+    disk.discard(0..SIZE as u64).unwrap();
+    folder.run("[ $(du -k base | cut -f1) -lt 64 ]");
+}
+
+#[test]
+fn an_export_survives_its_server_s_restart_and_admits_what_may_have_been_lost() {
+    let folder = Folder::new();
+    let (mut model, (server, url)) = (folder.chain(), folder.serve("top.qcow2"));
+    let open = |url: &Path| Disk::open(url, DiskFormat::Raw, false, TIMEOUT);
+    let disk = open(&url).unwrap();
+    exercise(&disk, &mut model, 0);
+    disk.flush().unwrap();
+    drop(server);
+    let (server, _) = folder.serve("top.qcow2");
+    exercise(&disk, &mut model, 1);
+
+    disk.write(0, &[1; 512]).unwrap();
+    drop(server);
+    let _server = folder.serve("top.qcow2");
+    assert!(disk.flush().unwrap_err().to_string().contains("may have been lost"));
+    disk.flush().unwrap();
+    let other = url.to_string_lossy().replace("a%20disk", "other");
+    assert!(open(Path::new(&other)).err().unwrap().to_string().contains("not present"));
+}
+
+#[test]
+fn locks_keep_qemu_out_and_qemu_s_keep_us_out_but_readers_share() {
+    let folder = Folder::new();
+    folder.chain();
+    let disk = folder.open("top.qcow2", false).unwrap();
+    assert!(!folder.succeeds("qemu-io -r -c 'read 0 512' top.qcow2 2>&1"));
+    assert!(!folder.succeeds("qemu-io -f raw -c 'write 0 512' base 2>&1"));
+    folder.run("qemu-io -r -c 'read 0 512' middle.qcow2");
+    assert!(matches!(folder.open("base", false), Err(HostError::Locked(_))));
+    folder.open("middle.qcow2", true).unwrap();
+    disk.unlock();
+
+    let (_server, url) = folder.serve("top.qcow2");
+    Disk::open(&url, DiskFormat::Raw, true, TIMEOUT).unwrap();
+    for read_only in [true, false] {
+        assert!(matches!(folder.open("top.qcow2", read_only), Err(HostError::Locked(_))));
+    }
+    folder.open("base", true).unwrap();
+}
+
+#[test]
+fn images_that_would_be_misread_are_refused_and_left_as_they_are() {
+    let folder = Folder::new();
+    folder.run(
+        "make() { name=$1; shift; qemu-img create -q -f qcow2 \"$@\" $name 4M; }
+         make luks.qcow2 --object secret,id=s,data=x -o encrypt.format=luks,encrypt.key-secret=s,encrypt.iter-time=10
+         make on-luks.qcow2 -u -F qcow2 -b luks.qcow2
+         make zstd.qcow2 -o compression_type=zstd
+         make extended.qcow2 -o extended_l2=on
+         make split.qcow2 -o data_file=data
+         make noose.qcow2 -u -F qcow2 -b loop.qcow2; mv noose.qcow2 loop.qcow2
+         make orphan.qcow2 -u -F raw -b gone
+         make on-vmdk.qcow2 -u -F vmdk -b data
+         make disguised.img
+         cp data raw.qcow2
+         md5sum * >.sums",
+    );
+    for (name, cause) in [
+        ("luks.qcow2", "it is encrypted"),
+        ("on-luks.qcow2", "luks.qcow2\" is encrypted"),
+        ("zstd.qcow2", "zstd"),
+        ("extended.qcow2", "extended L2"),
+        ("split.qcow2", "external data file"),
+        ("loop.qcow2", "more than 32"),
+        ("orphan.qcow2", "gone\" cannot be opened"),
+        ("on-vmdk.qcow2", "raw or qcow2"),
+        ("disguised.img", "name its format"),
+        ("raw.qcow2", "not a qcow2 image"),
+    ] {
+        let error = folder.open(name, false).err().unwrap().to_string();
+        assert!(error.contains(cause), "{error}");
+    }
+    folder.run("md5sum -c .sums");
+}
+
+#[test]
+fn no_answer_of_a_server_makes_the_handshake_panic() {
+    struct Script<'a>(&'a [u8]);
+    impl io::Read for Script<'_> {
+        fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+            self.0.read(buffer)
+        }
+    }
+    impl io::Write for Script<'_> {
+        fn write(&mut self, buffer: &[u8]) -> io::Result<usize> {
+            Ok(buffer.len())
+        }
+        fn flush(&mut self) -> io::Result<()> {
+            Ok(())
+        }
+    }
+    let reply = |kind: u8, data: &[u8]| {
+        let size = u8::try_from(data.len()).unwrap();
+        [
+            &0x0003_e889_0455_65a9_u64.to_be_bytes()[..],
+            &[0, 0, 0, 7, 0, 0, 0, kind, 0, 0, 0, size],
+            data,
+        ]
+        .concat()
+    };
+    let sound = [
+        &b"NBDMAGICIHAVEOPT\0\x01"[..],
+        &reply(3, &[0, 0, 0, 0, 0, 0, 0, 0, 2, 0, 0, 5]),
+        &reply(1, &[]),
+    ]
+    .concat();
+    assert_eq!(nbd::handshake(Script(&sound), b"").unwrap(), (512, 5));
+    let mut random = fastrand::Rng::with_seed(6);
+    let refused = (0..5000).filter(|_| {
+        let mut bytes = sound.clone();
+        bytes[random.usize(..sound.len())] = random.u8(..);
+        nbd::handshake(Script(&bytes), b"").is_err()
+    });
+    assert!(refused.count() > 2500);
+}

@@ -1,0 +1,71 @@
+//! The Unix socket at which the host reaches a guest's vsock ports.
+
+use std::fs::{self, Permissions};
+use std::io;
+use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt};
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::{Path, PathBuf};
+
+use parking_lot::Mutex;
+
+use super::HostError;
+
+/// It listens under a name of its own until [`Self::claim`], because the source of a migration on
+/// this host may still have the real one.
+pub struct VsockListener {
+    pub(crate) socket: UnixListener,
+    pub(crate) path: PathBuf,
+    /// Its present name, and the file that it expects there.
+    name: Mutex<PathBuf>,
+    inode: u64,
+}
+
+impl VsockListener {
+    /// Prepares to listen at `path`. Unless it `inherits` that, nobody else may be listening there.
+    pub fn bind(path: &Path, inherits: bool) -> Result<Self, HostError> {
+        let bind = || {
+            let is_socket = |about: fs::Metadata| about.file_type().is_socket();
+            if !fs::symlink_metadata(path).map_or(true, is_socket)
+                || !inherits && UnixStream::connect(path).is_ok()
+            {
+                return Err(io::ErrorKind::AddrInUse.into());
+            }
+            let name = path.with_file_name(format!(".{:08x}", getrandom::u32()?));
+            let socket = UnixListener::bind(&name)?;
+            let listener = Self {
+                socket,
+                path: path.to_owned(),
+                inode: fs::metadata(&name)?.ino(),
+                name: name.into(),
+            };
+            fs::set_permissions(&*listener.name.lock(), Permissions::from_mode(0o600))?;
+            listener.socket.set_nonblocking(true).map(|()| listener)
+        };
+        bind().map_err(|cause| HostError::Vsock { path: path.to_owned(), cause })
+    }
+
+    /// Takes its real name.
+    pub fn claim(&self) -> Result<(), HostError> {
+        let mut name = self.name.lock();
+        if *name != self.path {
+            fs::rename(&*name, &self.path)
+                .map_err(|cause| HostError::Vsock { path: self.path.clone(), cause })?;
+            name.clone_from(&self.path);
+        }
+        Ok(())
+    }
+
+    /// Removes its file, unless another listener has taken the name.
+    pub fn withdraw(&self) {
+        let name = self.name.lock();
+        if fs::metadata(&*name).is_ok_and(|about| about.ino() == self.inode) {
+            let _ = fs::remove_file(&*name);
+        }
+    }
+}
+
+impl Drop for VsockListener {
+    fn drop(&mut self) {
+        self.withdraw();
+    }
+}

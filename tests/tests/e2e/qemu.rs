@@ -1,0 +1,199 @@
+//! QEMU's command line and QMP.
+
+use std::fs;
+use std::io::{BufRead, BufReader, Write};
+use std::os::unix::fs::symlink;
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use harness::{Site, Transport};
+use images::{Console, Lab, LabKernel, Probe, SmallGuest};
+use serde_json::{Map, Value, json};
+use tests::{Outcome, assert_empty, assert_refused, brickvm, eventually, in_lab, site, text_of};
+
+/// The binary under QEMU's name.
+fn disguise(site: &Site) -> Outcome<PathBuf> {
+    let folder = site.path("bin");
+    fs::create_dir(&folder)?;
+    let path = folder.join("qemu-system-x86_64");
+    Ok(symlink(site.command().get_program(), &path).map(|()| path)?)
+}
+
+struct Qmp(BufReader<UnixStream>);
+
+impl Qmp {
+    fn connect(path: &Path) -> Outcome<Self> {
+        let mut qmp = Self(BufReader::new(UnixStream::connect(path)?));
+        assert!(qmp.receive()?["QMP"].is_object());
+        assert_eq!(qmp.ask(r#"{"execute":"query-status"}"#)?["error"]["class"], "CommandNotFound");
+        qmp.execute("qmp_capabilities", json!({})).map(|_| qmp)
+    }
+
+    fn receive(&mut self) -> Outcome<Value> {
+        let mut line = String::new();
+        self.0.read_line(&mut line)?;
+        Ok(serde_json::from_str(&line)?)
+    }
+
+    /// Returns the next message that is no event.
+    fn ask(&mut self, text: &str) -> Outcome<Value> {
+        self.0.get_mut().write_all(text.as_bytes())?;
+        loop {
+            let message = self.receive()?;
+            if message["event"].is_null() {
+                return Ok(message);
+            }
+        }
+    }
+
+    fn execute(&mut self, command: &str, arguments: Value) -> Outcome<Value> {
+        let mut reply =
+            self.ask(&json!({ "execute": command, "arguments": arguments }).to_string())?;
+        if reply["error"].is_null() {
+            Ok(reply["return"].take())
+        } else {
+            Err(reply.to_string().into())
+        }
+    }
+
+    fn await_migration(&mut self, status: &str) -> Outcome<Value> {
+        eventually("the migration ends", || {
+            Ok(self.execute("query-migrate", json!({}))?["status"] == status)
+        })?;
+        self.execute("query-migrate", json!({}))
+    }
+}
+
+#[test]
+fn daemons_on_brick_memory_are_driven_through_sockets_and_hand_a_guest_over() -> Outcome {
+    let site = site()?;
+    let (brick, program) = (site.brick(Transport::Tcp, 128)?, disguise(&site)?);
+    let start = |more: &str| -> Outcome<_> {
+        let [qmp, serial, pidfile] = ["qmp", "serial", "pid"].map(|name| site.path(name));
+        let arguments = format!(
+            "-M pc -m 64 -kernel {} -display none -daemonize -pidfile {} -qmp unix:{},server,nowait \
+             -serial unix:{},server=on,wait=off -object memory-backend-brick,id=ram,brick={},cache=8M {more}",
+            site.probe().display(),
+            pidfile.display(),
+            qmp.display(),
+            serial.display(),
+            brick.url,
+        );
+        text_of(Command::new(&program).args(arguments.split(' ')).output()?)?;
+        let console = UnixStream::connect(serial)?;
+        Ok((Qmp::connect(&qmp)?, Console::new(console.try_clone()?, console), pidfile))
+    };
+    let (mut source, mut console, pidfile) = start("-name first")?;
+    let process = PathBuf::from(format!("/proc/{}", fs::read_to_string(&pidfile)?.trim()));
+    let thread = source.execute("query-cpus-fast", json!({}))?[0]["thread-id"].take();
+    assert_eq!(fs::read_to_string(process.join(format!("task/{thread}/comm")))?, "vcpu0\n");
+    assert!(brick.status()?.leases[0].name.starts_with("first"));
+    Probe(&mut console).fill()?;
+
+    for (text, class) in [
+        ("nonsense\n", "GenericError"),
+        ("[]", "GenericError"),
+        (&"[".repeat(500), "GenericError"),
+        (r#"{"execute":"query-balloon"}"#, "DeviceNotActive"),
+    ] {
+        assert_eq!(source.ask(text)?["error"]["class"], class, "{text}");
+    }
+    assert_eq!(
+        source.ask("{\n\"execute\": \"cont\", \"id\": [1, \"a\"]}")?,
+        json!({ "return": {}, "id": [1, "a"] })
+    );
+    let capability = json!({ "capabilities": [{ "capability": "xbzrle", "state": true }] });
+    assert_refused(
+        source.execute("migrate-set-capabilities", capability),
+        &["xbzrle", "not supported"],
+    );
+
+    let to = format!("unix:{}", site.path("incoming").display());
+    let (mut other, ..) = start(&format!("-smp 2 -incoming {to}"))?;
+    source.execute("migrate", json!({ "uri": to }))?;
+    assert!(source.await_migration("failed")?["error-desc"].to_string().contains("same arguments"));
+    other.execute("quit", json!({}))?;
+
+    let to = format!("unix:{}", site.path("incoming").display());
+    let (mut destination, mut console, last_pidfile) = start(&format!("-S -incoming {to}"))?;
+    source.execute("migrate-set-parameters", json!({ "max-bandwidth": 1000 }))?;
+    source.execute("migrate", json!({ "uri": to }))?;
+    source.execute("migrate_cancel", json!({}))?;
+    source.await_migration("cancelled")?;
+    source.execute("migrate-set-parameters", json!({ "max-bandwidth": 0 }))?;
+    eventually("the destination takes the next", || {
+        source.execute("migrate", json!({ "uri": to }))?;
+        eventually("it ends", || {
+            Ok(source.execute("query-migrate", json!({}))?["status"] != "active")
+        })?;
+        Ok(source.execute("query-migrate", json!({}))?["status"] == "completed")
+    })?;
+    assert_eq!(destination.execute("query-status", json!({}))?["status"], "paused");
+    destination.execute("cont", json!({}))?;
+    Probe(&mut console).verify()?;
+    for (mut qmp, pidfile) in [(source, pidfile), (destination, last_pidfile)] {
+        qmp.execute("quit", json!({}))?;
+        eventually("it has exited", || Ok(!pidfile.exists()))?;
+    }
+    assert_empty(&brick);
+    Ok(())
+}
+
+#[test]
+fn a_wrong_call_exits_with_2_and_a_daemon_that_cannot_start_says_why() -> Outcome {
+    let site = site()?;
+    assert_refused(
+        brickvm(&site, "qemu -kernel k -vnc :1"),
+        &["exit status: 2", "-vnc", "not supported"],
+    );
+    assert_refused(
+        brickvm(&site, "qemu -kernel /nowhere -daemonize"),
+        &["exit status: 1", "cannot read the kernel"],
+    );
+    assert!(brickvm(&site, "qemu --version")?.starts_with("QEMU emulator version"));
+    Ok(())
+}
+
+#[test]
+fn one_script_sees_the_same_of_qemu_and_of_brickvm() -> Outcome {
+    in_lab(
+        || Ok(Lab::get(LabKernel::Current)?),
+        |site| {
+            let (guest, disk, here) =
+                (SmallGuest::get()?, site.path("disk"), Path::new(env!("CARGO_MANIFEST_DIR")));
+            fs::write(&disk, vec![0; 1 << 20])?;
+            let arguments = format!(
+                "-enable-kvm -cpu host -M q35 -m 192 -nodefaults -display none -name twin -kernel {} -initrd {} \
+                 -drive file={},format=raw,if=none,id=d -device virtio-blk-pci,drive=d -device virtio-balloon-pci",
+                guest.vmlinux.display(),
+                guest.initrd.display(),
+                disk.display(),
+            );
+            let watch = |program: &Path| -> Outcome<Map<String, Value>> {
+                let (folder, mut script) =
+                    (site.path("run"), Command::new(here.join("../target/venv/bin/python")));
+                fs::create_dir(&folder)?;
+                script
+                    .arg(here.join("qmp_scenario.py"))
+                    .arg(folder)
+                    .arg(program)
+                    .args(arguments.split(' '));
+                Ok(serde_json::from_str(&text_of(
+                    script
+                        .args(["-append", "console=ttyS0 quiet"])
+                        .stderr(Stdio::inherit())
+                        .output()?,
+                )?)?)
+            };
+            let (ours, theirs) =
+                (watch(&disguise(&site)?)?, watch(Path::new("qemu-system-x86_64"))?);
+            let differences = theirs.iter().filter(|(what, seen)| ours.get(*what) != Some(seen));
+            let differences = Vec::from_iter(differences.map(|(what, seen)| {
+                format!("{what}:\n{seen}\n{:?}", ours.get(what).map(Value::to_string))
+            }));
+            assert!(differences.is_empty() && theirs.len() > 40, "{}", differences.join("\n"));
+            Ok(())
+        },
+    )
+}

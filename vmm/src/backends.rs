@@ -1,0 +1,147 @@
+//! What a machine's devices stand on in the host. It is opened first, because it fails most often.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use balloon::NamedDevice;
+use devices::{
+    Bay, Block, Console, Disk, Entropy, Limiter, Net, Tap, VhostUser, Vsock, VsockListener,
+};
+
+use crate::kvm::Vm;
+use crate::monitor::Host;
+use crate::{Drive, Error, MacAddress, NetworkInterface, Result, VmConfig};
+
+pub(crate) struct Card {
+    pub(crate) tap: Arc<Tap>,
+    pub(crate) mac: MacAddress,
+    pub(crate) limiters: Arc<[Limiter; 2]>,
+}
+
+pub(crate) struct Backends {
+    /// By their drives' ids, in the order of the bus. A vhost-user drive has none.
+    pub(crate) bays: Vec<(String, Arc<Bay>)>,
+    /// In the order of the bus.
+    pub(crate) cards: Vec<Card>,
+    vsock: Option<Arc<VsockListener>>,
+    pub(crate) console: Console,
+    timeout: Duration,
+}
+
+fn failed(cause: std::io::Error) -> Error {
+    Error::system("create a device")(cause)
+}
+
+impl Drive {
+    pub(crate) fn open(&self, timeout: Duration) -> Result<Disk> {
+        Ok(Disk::open(&self.path, self.format.unwrap_or_default(), self.read_only, timeout)?)
+    }
+}
+
+impl Card {
+    fn open(card: &NetworkInterface) -> Result<Self> {
+        let [receive, send] = card.limits.map(|limit| Limiter::new(limit).map_err(failed));
+        Ok(Self {
+            tap: Tap::open(&card.tap)?.into(),
+            mac: card.mac,
+            limiters: [receive?, send?].into(),
+        })
+    }
+
+    fn device(&self, card: &NetworkInterface, vm: &Vm) -> Result<Net> {
+        let mut net = Net::new(self.tap.clone(), self.mac.0, card.mtu, self.limiters.clone());
+        match (card.vhost != Some(false)).then(|| net.use_vhost(&vm.memory)) {
+            Some(Err(cause)) if card.vhost.is_some() => {
+                return Err(Error::system("use /dev/vhost-net")(cause));
+            }
+            Some(Err(cause)) => log::debug!("{} goes without vhost-net: {cause}", card.id),
+            _ => {}
+        }
+        Ok(net)
+    }
+}
+
+impl Backends {
+    /// With `inherits`, another VMM may still be using them.
+    pub(crate) fn open(config: &VmConfig, host: &Host, inherits: bool) -> Result<Self> {
+        let timeout = host.settings.timeout;
+        let bay = |drive: &Drive| {
+            Ok((
+                drive.id.clone(),
+                Bay::new(drive.open(timeout)?, drive.limit).map_err(failed)?.into(),
+            ))
+        };
+        let listen =
+            |vsock: &crate::Vsock| VsockListener::bind(&vsock.path, inherits).map(Arc::new);
+        Ok(Self {
+            bays: config
+                .ordered_drives()
+                .filter(|it| !it.vhost_user)
+                .map(bay)
+                .collect::<Result<_>>()?,
+            cards: config.networks.iter().map(Card::open).collect::<Result<_>>()?,
+            vsock: config.vsock.as_ref().map(listen).transpose()?,
+            console: host.console.lock().clone(),
+            timeout,
+        })
+    }
+
+    pub(crate) fn bay(&self, id: &str) -> Option<&Arc<Bay>> {
+        self.bays.iter().find(|(name, _)| name == id).map(|(_, bay)| bay)
+    }
+
+    pub(crate) fn disks(&self) -> impl Iterator<Item = Arc<Disk>> {
+        self.bays.iter().map(|(_, bay)| bay.disk())
+    }
+
+    /// Takes them from whoever had them before.
+    pub(crate) fn claim(&self) -> Result<()> {
+        self.disks().try_for_each(|disk| disk.lock())?;
+        Ok(self.vsock.iter().try_for_each(|vsock| vsock.claim())?)
+    }
+
+    /// Leaves them tidy, for a process that exits with the machine still in one piece.
+    pub(crate) fn close(&self) {
+        self.disks().for_each(|disk| disk.close());
+        self.vsock.iter().for_each(|vsock| vsock.withdraw());
+    }
+
+    pub(crate) fn virtio_devices(&self, config: &VmConfig, vm: &Vm) -> Result<Vec<NamedDevice>> {
+        let mut devices = Vec::<NamedDevice>::new();
+        let connect = |path, tag| {
+            VhostUser::connect(path, tag, &vm.memory, &vm.shared_ranges(), self.timeout)
+        };
+        for drive in config.ordered_drives() {
+            let (name, serial) =
+                (format!("drive {}", drive.id), drive.serial.as_ref().unwrap_or(&drive.id));
+            devices.push(match self.bay(&drive.id) {
+                Some(bay) => (
+                    name,
+                    Box::new(Block::new(bay.clone(), serial, !drive.no_flush, !drive.no_discard)),
+                ),
+                None => (name, Box::new(connect(&drive.path, None)?)),
+            });
+        }
+        for (settings, card) in config.networks.iter().zip(&self.cards) {
+            devices
+                .push((format!("network {}", settings.id), Box::new(card.device(settings, vm)?)));
+        }
+        if config.entropy {
+            devices.push((
+                "entropy".into(),
+                Box::new(Entropy(Limiter::new(config.entropy_limit).map_err(failed)?)),
+            ));
+        }
+        if let Some((vsock, listener)) = config.vsock.as_ref().zip(self.vsock.clone()) {
+            devices
+                .push(("vsock".into(), Box::new(Vsock::new(vsock.cid, listener).map_err(failed)?)));
+        }
+        for folder in &config.file_systems {
+            devices.push((
+                format!("file system {}", folder.tag),
+                Box::new(connect(&folder.socket, Some(&folder.tag))?),
+            ));
+        }
+        Ok(devices)
+    }
+}
