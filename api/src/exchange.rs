@@ -94,13 +94,14 @@ impl<S: Send + Sync, T: DeserializeOwned> FromRequest<S> for Body<T> {
                 "{error}; a body may have {MAX_BODY} bytes, or --http-api-max-payload-size"
             ))
         };
-        let body = parse(&Bytes::from_request(request, state).await.map_err(too_large)?);
+        let body = parse_json(&Bytes::from_request(request, state).await.map_err(too_large)?);
         body.map(Self)
             .map_err(|cause| Fault::new(format!("the request's body is invalid: {cause}")))
     }
 }
 
-pub(crate) fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, String> {
+/// Reads a document that a user has written. An error names the field, and one that nobody reads is an error.
+pub fn parse_json<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, String> {
     let text = str::from_utf8(bytes).map_err(|_| "it must be JSON in UTF-8")?;
     let mut json = serde_json::Deserializer::from_str(text.trim_start_matches('\u{feff}'));
     let mut unknown = None;

@@ -24,6 +24,7 @@ mod server;
 mod sink;
 
 pub use client::{Client, ClientError};
+pub use exchange::parse_json;
 pub use logging::Logger;
 pub use metrics_file::{note_startup_us, write_metrics_to};
 pub use qmp::QmpServer;

@@ -6,12 +6,13 @@ use std::path::PathBuf;
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use clap::{Args, Subcommand};
 use remote_mem::net::{Endpoint, Listener};
 use remote_mem::{Brick, BrickClient, BrickSettings, LeaseId, RdmaChoice, SEGMENT_SIZE, Shaping};
 use serde_json::json;
 
+use crate::rack::Joining;
 use crate::signals::StopSignals;
 use crate::{table, units};
 
@@ -50,6 +51,11 @@ pub(crate) struct Arguments {
     /// Allow listening beyond loopback, with no authentication or encryption
     #[arg(long)]
     insecure: bool,
+    /// The URL at which a rack's VMMs reach it [default: the first of --listen]
+    #[arg(long, value_name = "URL", requires = "controller")]
+    advertise: Option<Endpoint>,
+    #[command(flatten)]
+    joining: Joining,
     #[command(subcommand)]
     request: Option<Request>,
 }
@@ -119,8 +125,17 @@ impl Arguments {
         settings.rdma = self.rdma_device.unwrap_or_default();
         (settings.shaping.latency, settings.shaping.bandwidth) =
             (self.latency.unwrap_or_default(), self.bandwidth);
+        let membership = self.joining.membership("memory", self.insecure)?;
+        settings.needs_grants = membership.is_some();
         let listeners = self.listen.iter().map(|url| Listener::bind(url, self.insecure));
         let brick = Arc::new(Brick::start(settings, listeners.collect::<Result<_, _>>()?)?);
+        if let Some((membership, first)) = membership.zip(brick.endpoints().next()) {
+            let url = self.advertise.unwrap_or(first.clone());
+            let is_wildcard =
+                ["//0.0.0.0:", "//[::]:"].iter().any(|it| url.to_string().contains(it));
+            ensure!(!is_wildcard, "other hosts cannot reach {url}; pass --advertise URL");
+            rack::lend(&brick, url, membership)?;
+        }
         let metrics = self.metrics.map(|url| Listener::bind(&url, self.insecure)).transpose()?;
         brick
             .endpoints()

@@ -3,9 +3,10 @@
 //! | Module | Job |
 //! |---|---|
 //! | `run`, `idle`, `qemu` | The three ways to start a VMM: ours, Firecracker's and QEMU's |
-//! | `serving`, `terminal`, `placement`, `private_brick` | What they share |
+//! | `serving`, `terminal`, `placement`, `private_brick`, `isolation` | What they share |
 //! | `brick` | Being a brick, and asking one |
 //! | `status`, `top`, `migrate`, `resize` | Acting on a VMM |
+//! | `rack` | Being a part of a rack, and commanding one |
 //! | `doctor`, `demo`, `guests` | What this host can do, showing it, and images and the lab |
 //! | `bench` | The benchmarks |
 //! | `units`, `signals`, `table` | Sizes as people type them, signals to stop, and tables |
@@ -18,10 +19,12 @@ mod demo;
 mod doctor;
 mod guests;
 mod idle;
+mod isolation;
 mod migrate;
 mod placement;
 mod private_brick;
 mod qemu;
+mod rack;
 mod resize;
 mod run;
 mod serving;
@@ -72,11 +75,13 @@ enum Command {
     Migrate(migrate::Arguments),
     /// Hold the VM at --api-sock at a size, or let it follow its demand
     Resize(resize::Arguments),
+    /// Run a rack of bricks, and its VMs
+    Rack(rack::Arguments),
     /// Tell what this host can do, and how to mend what it cannot
     Doctor,
     /// Boot Debian's kernel on a brick, fill its memory, move it, and check it
     Demo,
-    /// Measure boots, faults, the cache, migrations and elastic sizing
+    /// Measure boots, faults, the cache, migrations, elastic sizing and placement
     #[command(subcommand)]
     Bench(bench::Benchmark),
     /// Put a guest's kernel, initrd and disk in a folder
@@ -111,6 +116,7 @@ fn dispatch(Arguments { api_sock, idle, command }: Arguments) -> Result<ExitCode
         Some(Command::Qemu) => {
             wrong_call(ErrorKind::ArgumentConflict, "`qemu` must be the first word")
         }
+        Some(Command::Rack(rack)) => rack.run()?,
         Some(Command::Doctor) => doctor::run()?,
         Some(Command::Demo) => demo::run()?,
         Some(Command::Bench(benchmark)) => benchmark.run()?,

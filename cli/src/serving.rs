@@ -14,7 +14,7 @@ use vmm::{Console, Overrides, Settings, Vmm};
 
 use crate::signals::StopSignals;
 use crate::terminal::RawTerminal;
-use crate::units;
+use crate::{isolation, units};
 
 /// What every VMM takes.
 #[derive(Args, Default, PartialEq)]
@@ -34,6 +34,9 @@ pub(crate) struct Common {
     /// The port for rdma:// bricks, as DEVICE[:PORT[:GID]] [default: the one on the route to each]
     #[arg(long, value_name = "PORT")]
     rdma_device: Option<RdmaChoice>,
+    /// Pause the guest while its memory is stalled or lost, even if it could run on in its cache
+    #[arg(long)]
+    pause_when_stalled: bool,
 }
 
 fn id(text: &str) -> Result<String, &'static str> {
@@ -49,7 +52,8 @@ impl Common {
         settings.timeout = self.timeout.unwrap_or(settings.timeout);
         (settings.insecure, settings.rdma) =
             (self.insecure, self.rdma_device.clone().unwrap_or_default());
-        service.monitors = self.qmp.clone();
+        (service.monitors, service.pauses_when_stalled) =
+            (self.qmp.clone(), self.pause_when_stalled);
         service
     }
 }
@@ -63,6 +67,7 @@ pub(crate) struct Service<'a> {
     pub(crate) monitors: Vec<Chardev>,
     /// For the VM that QMP's `migrate-incoming` is to bring.
     pub(crate) deferred: Option<Overrides>,
+    pauses_when_stalled: bool,
 }
 
 impl<'a> Service<'a> {
@@ -74,6 +79,7 @@ impl<'a> Service<'a> {
             serial: Chardev::Stdio,
             monitors: Vec::new(),
             deferred: None,
+            pauses_when_stalled: false,
         }
     }
 
@@ -93,6 +99,7 @@ impl<'a> Service<'a> {
         // brick, and which the exit does faster.
         let stopped = vmm.clone();
         signals.handle(move || stopped.quit())?;
+        self.pauses_when_stalled.then(|| isolation::watch(vmm.clone())).transpose()?;
         let server = self.socket.map(api::Server::bind).transpose()?;
         begin(&vmm)?;
         let serve = || {

@@ -17,6 +17,11 @@ impl StopSignals {
         Ok(Self(stop))
     }
 
+    /// Waits for one.
+    pub(crate) fn wait(self) -> Result<()> {
+        Ok(self.0.wait().map(drop)?)
+    }
+
     /// Calls `stop` on another thread, for each signal.
     pub(crate) fn handle(self, mut stop: impl FnMut() + Send + 'static) -> Result<()> {
         thread::Builder::new().name("signals".into()).spawn(move || {

@@ -4,7 +4,8 @@ use std::process::Command;
 
 #[test]
 fn every_command_explains_itself() {
-    for command in ["brick", "run", "status", "migrate", "doctor", "demo", "bench", "image", "lab"]
+    for command in
+        ["brick", "run", "status", "migrate", "doctor", "demo", "bench", "image", "lab", "rack"]
     {
         let help =
             Command::new(env!("CARGO_BIN_EXE_brickvm")).args([command, "--help"]).output().unwrap();

@@ -55,6 +55,14 @@ pub struct Lab {
     rdma: bool,
 }
 
+/// QEMU's AMD-V now and then loses the wake-up of a timer's interrupt, after which the lab would sleep for
+/// ever. Any other interrupt mends that, so this types XON, which a terminal swallows, until the lab ends.
+fn keep_awake(mut console: impl Write) {
+    while console.write_all(b"\x11").is_ok() {
+        std::thread::sleep(std::time::Duration::from_millis(200));
+    }
+}
+
 impl Lab {
     /// Its address on the port that [`Self::with_rdma`] gives it.
     pub const RDMA_ADDRESS: &str = "10.99.0.1";
@@ -127,9 +135,12 @@ impl Lab {
             ]);
         }
         let mut qemu = qemu
+            .stdin(Stdio::piped())
             .stdout(Stdio::piped())
             .spawn()
             .map_err(|cause| Error::MissingTool { program: "setpriv".into(), cause })?;
+        let input = qemu.stdin.take().expect("it is piped");
+        std::thread::spawn(move || keep_awake(input));
         io::copy(&mut qemu.stdout.take().expect("it is piped"), output)?;
         qemu.wait()?;
 

@@ -38,6 +38,10 @@ pub enum Channel {
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Opening {
     Status,
+    /// Asks for the status, with the segments that a lease of this `name` could have as the free ones.
+    Offer {
+        name: String,
+    },
     /// Makes the lease, or lets it grow, so that it has so many `segments` in all.
     Lend {
         brick: BrickId,
@@ -116,6 +120,8 @@ pub enum Refusal {
     OtherBrick,
     #[error("it holds no such lease; the memory has been released or reclaimed")]
     UnknownLease,
+    #[error("it belongs to a rack, whose controller has not granted this VM any memory on it")]
+    NoGrant,
     #[error("the key is wrong")]
     WrongKey,
     #[error("another process owns the memory now")]
@@ -161,6 +167,17 @@ pub struct LeaseStatus {
     pub pages_read: u64,
     /// Pages that it has been sent, or told to discard. It does not see writes by RDMA.
     pub pages_written: u64,
+}
+
+impl LeaseStatus {
+    /// The first word of its name, by which [`crate::Brick::grant`] knows it.
+    pub fn holder(&self) -> &str {
+        holder(&self.name)
+    }
+}
+
+pub(crate) fn holder(name: &str) -> &str {
+    name.split(' ').next().unwrap_or_default()
 }
 
 /// A page on a brick: its segment's id times the pages in a segment, plus its place in it.

@@ -3,6 +3,8 @@
 #![forbid(unsafe_code)]
 
 mod relay;
+mod sandbox;
+mod test_rack;
 
 use std::env;
 use std::fmt::Debug;
@@ -11,6 +13,8 @@ use std::process::Output;
 use harness::{BrickProcess, Site, VmmProcess};
 use images::{Lab, SmallGuest};
 pub use relay::{Relay, Trap};
+pub use sandbox::in_sandbox;
+pub use test_rack::{TestRack, running_in};
 
 /// A test's outcome.
 pub type Outcome<T = ()> = Result<T, Box<dyn std::error::Error + Send + Sync>>;

@@ -92,5 +92,7 @@ fn balloon(monitor: &Monitor, mut arguments: Arguments) -> Result<(), Failure> {
     arguments.finish().and(queries::balloon(monitor))?;
     let bytes = usize::try_from(bytes).ok().filter(|bytes| *bytes > 0);
     let bytes = bytes.ok_or(Failure::generic("Parameter 'value' expects a size"))?;
+    // Or a VM that has only just started or arrived would have no size to change from.
+    monitor.audience.look_at_balloon(&monitor.vmm);
     Ok(monitor.vmm.set_size(bytes.div_ceil(1 << 20))?)
 }

@@ -24,6 +24,8 @@ pub(super) struct Audience {
     /// Whether the guest has not run since it was set up or reset.
     pub(super) is_before_launch: AtomicBool,
     has_shut_down: AtomicBool,
+    /// The guest's size in bytes, when it was last looked at.
+    balloon: Mutex<Option<usize>>,
 }
 
 impl Audience {
@@ -101,17 +103,17 @@ impl Audience {
         }
     }
 
+    /// Tells of any change since it last looked.
+    pub(super) fn look_at_balloon(&self, vmm: &Vmm) {
+        let mut last = self.balloon.lock();
+        let now = vmm.balloon().ok().map(|_| queries::actual_bytes(vmm));
+        if std::mem::replace(&mut *last, now).zip(now).is_some_and(|(before, now)| before != now) {
+            self.tell("BALLOON_CHANGE", Some(json!({ "actual": now })));
+        }
+    }
+
     fn watch_balloon(&self, vmm: &Weak<Vmm>) {
-        let mut before = None;
-        while let Some(now) =
-            vmm.upgrade().map(|vmm| vmm.balloon().ok().map(|_| queries::actual_bytes(&vmm)))
-        {
-            if std::mem::replace(&mut before, now)
-                .zip(now)
-                .is_some_and(|(before, now)| before != now)
-            {
-                self.tell("BALLOON_CHANGE", Some(json!({ "actual": now })));
-            }
+        while vmm.upgrade().map(|vmm| self.look_at_balloon(&vmm)).is_some() {
             thread::sleep(BALLOON_PERIOD);
         }
     }

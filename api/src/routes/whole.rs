@@ -18,7 +18,7 @@ use super::machine::{self, BootSource, MachineConfiguration};
 use super::memory;
 use super::reporting::{self, Metrics};
 use super::resizing::{self, Balloon, MemoryHotplugConfig};
-use crate::exchange::{Body, Fault, Id, Monitor, parse, refuse};
+use crate::exchange::{Body, Fault, Id, Monitor, parse_json, refuse};
 use crate::{Logger, metrics_file};
 
 const MAX_FILE: u64 = 1 << 20;
@@ -129,7 +129,7 @@ pub fn configure_from_file(vmm: &Arc<Vmm>, path: &Path) -> io::Result<()> {
         if File::open(path)?.take(MAX_FILE + 1).read_to_end(&mut bytes)? as u64 > MAX_FILE {
             return Err(Fault::new(format!("it has more than {MAX_FILE} bytes")));
         }
-        let whole: FullVmConfiguration = parse(&bytes).map_err(Fault::new)?;
+        let whole: FullVmConfiguration = parse_json(&bytes).map_err(Fault::new)?;
         tokio::runtime::Builder::new_current_thread()
             .build()?
             .block_on(whole.apply(State(vmm.clone())))

@@ -9,6 +9,7 @@ mod faults;
 mod migrate;
 mod plot;
 mod qemu;
+mod rack;
 mod subject;
 
 use std::fs;
@@ -35,6 +36,8 @@ pub(crate) enum Benchmark {
     Migrate(migrate::Arguments),
     /// Memory held against demand, in a simulation; and discards, beside fetches
     Elastic(elastic::Arguments),
+    /// Placement in a large rack, beside fixed servers, in a simulation
+    Rack(rack::Arguments),
 }
 
 impl Benchmark {
@@ -45,6 +48,7 @@ impl Benchmark {
             Self::Cache(arguments) => arguments.run(),
             Self::Elastic(arguments) => arguments.run(),
             Self::Migrate(arguments) => arguments.run(),
+            Self::Rack(arguments) => arguments.run(),
         }
     }
 }

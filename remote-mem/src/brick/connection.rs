@@ -56,6 +56,7 @@ impl Visit<'_> {
         PROTOCOL.greet(&**socket)?;
         let answer = match net::receive(&**socket, MAX_OPENING)? {
             Opening::Status => Ok(Answer::Status(ledger.status())),
+            Opening::Offer { name } => Ok(Answer::Status(ledger.offer(&name))),
             Opening::Lend { brick, .. }
             | Opening::Attach { brick, .. }
             | Opening::Map { brick, .. }

@@ -11,7 +11,7 @@ use super::loan::Loan;
 use super::memory::Memory;
 use super::store::Store;
 use crate::identity::{BrickId, Key, SegmentId, random};
-use crate::protocol::Refusal;
+use crate::protocol::{Refusal, holder};
 use crate::{BrickStatus, Epoch, Error, LeaseId, SEGMENT_SIZE};
 
 pub(super) struct Ledger {
@@ -25,12 +25,32 @@ struct Accounts {
     loans: BTreeMap<LeaseId, Arc<Loan>>,
     free: usize,
     next_segment: u32,
+    /// Who may borrow, and what is set aside for each. Without any, everybody may.
+    grants: Option<BTreeMap<String, usize>>,
+}
+
+impl Accounts {
+    /// The segments that a lease called `name` could have more.
+    fn room_for(&self, name: &str) -> Result<usize, Refusal> {
+        let Some(grants) = &self.grants else { return Ok(self.free) };
+        let mut unfilled: BTreeMap<_, _> = grants.iter().map(|(it, all)| (&**it, *all)).collect();
+        for loan in self.loans.values() {
+            if let Some(rest) = unfilled.get_mut(holder(&loan.name)).filter(|rest| **rest > 0) {
+                *rest = rest.saturating_sub(loan.with_memory(Memory::segments));
+            }
+        }
+        let own = unfilled.remove(holder(name)).ok_or(Refusal::NoGrant)?;
+        let others = unfilled.into_values().fold(0, usize::saturating_add);
+        Ok(self.free.saturating_sub(others).max(own.min(self.free)))
+    }
 }
 
 impl Ledger {
     pub(super) fn new(settings: BrickSettings) -> Result<Self, Error> {
         let free = settings.capacity / SEGMENT_SIZE;
-        let accounts = Mutex::new(Accounts { loans: BTreeMap::new(), free, next_segment: 1 });
+        let grants = settings.needs_grants.then(BTreeMap::new);
+        let accounts =
+            Mutex::new(Accounts { loans: BTreeMap::new(), free, next_segment: 1, grants });
         let open = |path: &std::path::PathBuf| {
             Store::open(path, free)
                 .map(Arc::new)
@@ -50,6 +70,22 @@ impl Ledger {
         }
     }
 
+    pub(super) fn offer(&self, name: &str) -> BrickStatus {
+        let free_segments = self.accounts.lock().room_for(name).unwrap_or(0);
+        BrickStatus { free_segments, ..self.status() }
+    }
+
+    pub(super) fn grant(&self, grants: BTreeMap<String, usize>) {
+        let mut accounts = self.accounts.lock();
+        let mut revoked = accounts.loans.clone();
+        revoked.retain(|_, loan| !grants.contains_key(holder(&loan.name)));
+        accounts.grants = Some(grants);
+        drop(accounts);
+        // All are fenced before any is freed, which takes longer.
+        revoked.values().for_each(|loan| loan.end());
+        revoked.iter().for_each(|(lease, loan)| self.settle(*lease, loan, "revoked"));
+    }
+
     /// Makes a lease, or lets it grow, so that it has `total` segments.
     pub(super) fn lend(
         &self,
@@ -64,6 +100,7 @@ impl Ledger {
         if total == 0 || epoch.nonce == 0 {
             return Err(Refusal::Invalid);
         }
+        let room = accounts.room_for(&name)?;
         let loan = match accounts.loans.get(&lease) {
             Some(loan) if loan.key.matches(&key) => loan.clone(),
             Some(_) => return Err(Refusal::WrongKey),
@@ -74,7 +111,7 @@ impl Ledger {
         };
         loan.change_memory(epoch, |memory| {
             let count = total.saturating_sub(memory.segments());
-            accounts.free.checked_sub(count).ok_or(Refusal::Full)?;
+            room.checked_sub(count).ok_or(Refusal::Full)?;
             accounts.loans.insert(lease, loan.clone());
             for _ in 0..count {
                 let id = accounts.next_segment;

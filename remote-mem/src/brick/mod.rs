@@ -9,6 +9,7 @@ mod store;
 #[cfg(test)]
 pub(crate) mod tests;
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -31,13 +32,22 @@ pub struct BrickSettings {
     pub memory: Option<PathBuf>,
     /// The port for `rdma://` listeners.
     pub rdma: RdmaChoice,
+    /// Whether it lends nothing before the first [`Brick::grant`].
+    pub needs_grants: bool,
 }
 
 impl BrickSettings {
     /// A brick of `capacity` bytes, on the link as it is.
     pub fn new(capacity: usize) -> Self {
         let (shaping, rdma) = Default::default();
-        Self { capacity, shaping, timeout: Duration::from_secs(10), memory: None, rdma }
+        Self {
+            capacity,
+            shaping,
+            timeout: Duration::from_secs(10),
+            memory: None,
+            rdma,
+            needs_grants: false,
+        }
     }
 }
 
@@ -71,6 +81,13 @@ impl Brick {
     /// What it has lent.
     pub fn status(&self) -> BrickStatus {
         self.ledger.status()
+    }
+
+    /// Lends only to these [holders](crate::LeaseStatus::holder) from now on, and sets so many segments
+    /// aside for each. What is not set aside goes to whichever of them asks first. The leases of all
+    /// other holders end, whether or not their owners are connected.
+    pub fn grant(&self, grants: BTreeMap<String, usize>) {
+        self.ledger.grant(grants);
     }
 
     /// Frees the leases that have been orphans for `age` or longer.

@@ -20,7 +20,7 @@ pub(super) fn survey(urls: &[Endpoint], settings: &LeaseSettings) -> Result<Vec<
     }
     let mut offers = Vec::<Offer>::new();
     for url in urls {
-        let brick = settings.client(url).status()?;
+        let brick = settings.client(url).offer(&settings.name)?;
         if let Some(twin) = offers.iter().position(|(earlier, _)| *earlier == brick.id) {
             return Err(Error::SameBrick(urls[twin].clone(), url.clone()));
         }

@@ -21,7 +21,16 @@ impl BrickClient {
 
     /// What the brick has lent.
     pub fn status(&self) -> Result<BrickStatus> {
-        match self.ask(&Opening::Status)? {
+        self.ask_status(&Opening::Status)
+    }
+
+    /// The same, but only the segments that a lease called `name` could have count as free.
+    pub(super) fn offer(&self, name: &str) -> Result<BrickStatus> {
+        self.ask_status(&Opening::Offer { name: name.to_owned() })
+    }
+
+    fn ask_status(&self, question: &Opening) -> Result<BrickStatus> {
+        match self.ask(question)? {
             (Answer::Status(status), _) => Ok(status),
             _ => Err(self.confused()),
         }

@@ -130,7 +130,7 @@ impl Lease {
     fn offer(&self, url: &Endpoint) -> Result<Offer> {
         let mut client = self.settings().client(url);
         client.timeout = self.roster.patience();
-        client.status().map(|brick| (brick.id, brick.free_segments))
+        client.offer(&self.settings().name).map(|brick| (brick.id, brick.free_segments))
     }
 
     /// The wanted bricks that can be borrowed from now, and what each offers.

@@ -81,3 +81,19 @@ fn boots_are_timed_and_weighed_beside_qemu_s() -> Outcome {
     }
     Ok(())
 }
+
+#[test]
+fn a_pool_strands_less_than_fixed_servers_in_a_simulation_that_says_what_it_is() -> Outcome {
+    let (text, results) = bench("rack --bricks 460 --vms 5000")?;
+    assert!(
+        text.contains("This is a simulation")
+            && results["cost_against_a_tenth"].as_f64() > Some(0.0)
+    );
+    let [pooled, fixed] = ["pooled", "fixed"].map(|hardware| &results[hardware][3]);
+    assert!(
+        pooled["placed"] == 5000
+            && pooled["stranded_memory"].as_f64() < fixed["stranded_memory"].as_f64(),
+        "{results}"
+    );
+    Ok(())
+}

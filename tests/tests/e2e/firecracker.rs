@@ -249,15 +249,16 @@ async fn drive_with_fctools(site: Site) -> Outcome {
     let drive = |block, rate_limiter| UpdateDrive { drive_id: "d".into(), block, rate_limiter };
     vm.update_drive(drive(Some(block), None)).await?;
     console.shell("until [ $(cat /sys/block/vda/size) = 4096 ]; do sleep 1; done")?;
-    console.shell("head -c 4608 /dev/zero | tr '\\0' x >/tmp/x; dd if=/dev/zero of=/dev/vda count=1 oflag=direct")?;
+    console.shell("head -c 4096 /dev/zero | tr '\\0' x >/tmp/x")?;
 
     // A bucket that takes an hour to refill holds the guest up until it is replaced.
-    vm.update_drive(drive(None, limiter(2))).await?;
-    console.shell("(dd if=/tmp/x of=/dev/vda oflag=direct 2>/dev/null && : >/tmp/done &)")?;
-    let written = || {
-        Ok::<_, std::io::Error>(fs::read(&disk)?.iter().filter(|byte| **byte == b'x').count() / 512)
-    };
-    eventually("two requests are served", || Ok(written()? >= 2))?;
+    vm.update_drive(drive(None, limiter(3))).await?;
+    let writes =
+        "for page in 0 1 2 3 4; do dd if=/tmp/x of=/dev/vda bs=4096 seek=$page conv=fsync; done";
+    console.shell(&format!("(({writes}; : >/tmp/done) 2>/dev/null &)"))?;
+    let written =
+        || fs::read(&disk).map(|all| all.iter().filter(|byte| **byte == b'x').count() / 4096);
+    eventually("a write, a flush and a write are served", || Ok(written()? >= 2))?;
     console.shell("sleep 2")?;
     assert_eq!(written()?, 2);
     vm.update_drive(drive(None, limiter(0))).await?;
@@ -299,10 +300,6 @@ async fn drive_with_fctools(site: Site) -> Outcome {
         vm.get_resource_system_mut().create_resource(site.path(name), ResourceType::Produced)
     };
     let (snapshot, mem_file) = (produce("state")?, produce("memory")?);
-    [&snapshot, &mem_file]
-        .into_iter()
-        .try_for_each(|file| file.start_initialization_with_same_path())?;
-    vm.get_resource_system_mut().synchronize().await?;
     let snapshot =
         vm.create_snapshot(CreateSnapshot { snapshot_type: None, snapshot, mem_file }).await?;
     let stop = |method| [VmShutdownAction { method, timeout: Some(PATIENCE), graceful: true }];

@@ -12,6 +12,7 @@ mod linux;
 mod migration;
 mod paging;
 mod qemu;
+mod rack;
 mod rdma;
 mod refusals;
 mod replicas;

@@ -24,8 +24,8 @@ use crate::notice::Observers;
 use crate::snapshot::Snapshot;
 use crate::x86::BootImages;
 use crate::{
-    Error, Exit, MemoryReport, MigrationReport, MigrationRequest, Notice, OnReboot, Overrides,
-    RemoteMemory, RemoteMemoryChange, Result, VmConfig,
+    Error, Exit, MemoryReport, MemoryState, MigrationReport, MigrationRequest, Notice, OnReboot,
+    Overrides, RemoteMemory, RemoteMemoryChange, Result, VmConfig,
 };
 
 /// Keeps a guest that crashes at once from keeping the host busy, and from filling its log.
@@ -262,6 +262,12 @@ impl Vmm {
     pub fn remote_memory(&self) -> Result<MemoryReport> {
         let remote = self.core.machine().ok().and_then(|machine| machine.ram.remote.clone());
         Ok(MemoryReport::new(self.config().remote_memory.ok_or(Error::LocalRam)?, remote.as_ref()))
+    }
+
+    /// The state alone, which costs far less. Local RAM is always healthy.
+    pub fn memory_state(&self) -> MemoryState {
+        let remote = self.core.machine().ok().and_then(|machine| machine.ram.remote.clone());
+        remote.map_or(MemoryState::Healthy, |remote| MemoryState::of(&remote.health()))
     }
 
     fn pager(machine: &Machine) -> Result<&Arc<Pager>> {

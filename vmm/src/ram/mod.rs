@@ -42,7 +42,7 @@ impl Remote {
         }
     }
 
-    fn health(&self) -> Health {
+    pub(crate) fn health(&self) -> Health {
         match self {
             Self::Paged(pager) => pager.health(),
             Self::Direct(lease) => lease.health().cause().map_or(Health::Healthy, |cause| {

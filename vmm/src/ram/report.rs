@@ -24,7 +24,7 @@ pub enum MemoryState {
 }
 
 impl MemoryState {
-    fn of(health: &Health) -> Self {
+    pub(crate) fn of(health: &Health) -> Self {
         match health {
             Health::Healthy => Self::Healthy,
             Health::Degraded(_) => Self::Degraded,

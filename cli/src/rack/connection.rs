@@ -1,0 +1,108 @@
+//! The options that reach a controller. A token is never an argument, which any user could read.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use clap::Args;
+use rack::{Client, Membership, Name, Trust};
+
+/// Where a controller listens unless it is told.
+pub(super) const ADDRESS: &str = "127.0.0.1:7600";
+const MAX_TOKEN_FILE: u64 = 1024;
+
+#[derive(Args)]
+#[command(next_help_heading = "Reaching the controller")]
+struct Credentials {
+    /// A file that has the token [default: the variable BRICKVM_TOKEN]
+    #[arg(long, value_name = "FILE", env = "BRICKVM_TOKEN_FILE")]
+    token_file: Option<PathBuf>,
+    /// The authority that has signed the controller's certificate, in PEM format [default: the web's]
+    #[arg(long, value_name = "FILE", env = "BRICKVM_CA")]
+    ca: Option<PathBuf>,
+}
+
+impl Credentials {
+    fn client(&self, urls: &[String], insecure: bool) -> Result<Client> {
+        let token = match &self.token_file {
+            Some(path) => File::open(path)
+                .and_then(|file| std::io::read_to_string(file.take(MAX_TOKEN_FILE)))
+                .with_context(|| format!("cannot read the token in {path:?}"))?,
+            None => std::env::var("BRICKVM_TOKEN")
+                .ok()
+                .context("give a token, with --token-file or in BRICKVM_TOKEN")?,
+        };
+        let mut trust = Trust::default();
+        trust.authorities.clone_from(&self.ca);
+        Ok(Client::new(urls, token.trim_start_matches('\u{feff}'), &trust, insecure)?)
+    }
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Reaching the controller")]
+pub(super) struct Connection {
+    /// Its URL, or those of several with commas between them
+    #[arg(long, value_name = "URL", env = "BRICKVM_CONTROLLER", value_delimiter = ',', default_values_t = [format!("http://{ADDRESS}")])]
+    controller: Vec<String>,
+    #[command(flatten)]
+    credentials: Credentials,
+    /// Allow sending the token beyond loopback without TLS
+    #[arg(long)]
+    insecure: bool,
+}
+
+impl Connection {
+    pub(super) fn client(&self) -> Result<Client> {
+        self.credentials.client(&self.controller, self.insecure)
+    }
+}
+
+/// What makes a brick part of a rack.
+#[derive(Args)]
+#[command(next_help_heading = "Joining a rack")]
+pub(crate) struct Joining {
+    /// The controller's URL, or those of several with commas between them
+    #[arg(long, value_name = "URL", value_delimiter = ',')]
+    controller: Vec<String>,
+    /// This brick's name [default: the host's, with -compute or -memory]
+    #[arg(long, requires = "controller")]
+    name: Option<Name>,
+    /// The rack that it is in
+    #[arg(long, value_name = "NAME", default_value = "1")]
+    rack: Name,
+    /// Its tray: the bricks that are nearest, and that may fail with it [default: the host's name]
+    #[arg(long, value_name = "NAME", requires = "controller")]
+    tray: Option<Name>,
+    #[command(flatten)]
+    credentials: Credentials,
+}
+
+impl Joining {
+    /// Nothing, without a controller.
+    pub(crate) fn membership(&self, kind: &str, insecure: bool) -> Result<Option<Membership>> {
+        if self.controller.is_empty() {
+            return Ok(None);
+        }
+        let host = nix::unistd::gethostname()?
+            .to_string_lossy()
+            .split('.')
+            .next()
+            .unwrap_or_default()
+            .to_owned();
+        let or = |given: &Option<Name>, text: String| {
+            given
+                .clone()
+                .map_or(text.parse(), Ok)
+                .ok()
+                .with_context(|| format!("{text:?} is no name; pass --name and --tray"))
+        };
+        let (name, tray) = (or(&self.name, format!("{host}-{kind}"))?, or(&self.tray, host)?);
+        Ok(Some(Membership::new(
+            self.credentials.client(&self.controller, insecure)?,
+            name,
+            self.rack.clone(),
+            tray,
+        )))
+    }
+}

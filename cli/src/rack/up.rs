@@ -1,0 +1,106 @@
+//! `brickvm rack up`: a controller and three trays, in one process.
+
+use std::fs;
+use std::net::SocketAddr;
+use std::path::{self, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use clap::Args;
+use images::Probe;
+use rack::{
+    Agent, AgentSettings, BrickState, BrickView, Client, Controller, ControllerSettings,
+    Membership, Role, Trust,
+};
+use remote_mem::net::{Endpoint, Listener};
+use remote_mem::{Brick, BrickSettings};
+
+use super::connection::ADDRESS;
+use super::say;
+use crate::signals::StopSignals;
+use crate::units;
+
+const TRAYS: usize = 3;
+
+#[derive(Args)]
+pub(super) struct Arguments {
+    /// The folder for its store, tokens and images [default: a temporary one]
+    #[arg(long, value_name = "DIR")]
+    state_dir: Option<PathBuf>,
+    /// Where to serve the API and the dashboard, on loopback
+    #[arg(long, value_name = "IP:PORT", default_value = ADDRESS)]
+    listen: SocketAddr,
+    /// What each of the three memory bricks lends. It takes RAM only as guests write
+    #[arg(long, value_name = "SIZE", default_value = "4G", value_parser = units::mebibytes)]
+    capacity: usize,
+}
+
+impl Arguments {
+    pub(super) fn run(self) -> Result<()> {
+        let (signals, scratch) =
+            (StopSignals::block()?, tempfile::Builder::new().prefix("brickvm-").tempdir()?);
+        let folder = path::absolute(self.state_dir.as_deref().unwrap_or(scratch.path()))?;
+        let (settings, images) =
+            (ControllerSettings::new(folder.clone(), self.listen), folder.join("images"));
+        let controller = Controller::start(settings.clone())?;
+        let client = |role| {
+            let path = settings.token_file(role);
+            let token =
+                fs::read_to_string(&path).with_context(|| format!("cannot read {path:?}"))?;
+            anyhow::Ok(Client::new(&[controller.url().into()], &token, &Trust::default(), false)?)
+        };
+        fs::create_dir_all(images.join("shared"))
+            .and_then(|()| Probe::install(&images.join("shared")))?;
+
+        let (mut agents, mut bricks) = (Vec::new(), Vec::new());
+        for tray in 1..=TRAYS {
+            let name = |text: String| text.parse().map_err(anyhow::Error::msg);
+            let member = |kind: &str| {
+                anyhow::Ok(Membership::new(
+                    client(Role::Brick)?,
+                    name(format!("{kind}{tray}"))?,
+                    name("1".into())?,
+                    name(tray.to_string())?,
+                ))
+            };
+            let listener = Listener::bind(&Endpoint::Tcp("127.0.0.1:0".into()), false)?;
+            let (url, mut lending) = (
+                listener.endpoint().clone(),
+                BrickSettings::new(self.capacity.saturating_mul(1 << 20)),
+            );
+            lending.needs_grants = true;
+            bricks.push(Arc::new(Brick::start(lending, vec![listener])?));
+            rack::lend(&bricks[tray - 1], url, member("memory")?)?;
+            let mut host = AgentSettings::new(
+                folder.join(format!("compute{tray}")),
+                std::env::current_exe()?,
+                self.capacity,
+            );
+            host.images.clone_from(&images);
+            agents.push(Agent::start(host, member("compute")?)?);
+        }
+        // A brick that was drained in an earlier run stays so.
+        let (admin, is_heard) =
+            (client(Role::Admin)?, |brick: &&BrickView| brick.state != BrickState::Silent);
+        while admin.get::<Vec<BrickView>>("/v1/bricks")?.iter().filter(is_heard).count() < 2 * TRAYS
+        {
+            std::thread::sleep(Duration::from_millis(20));
+        }
+
+        let (url, token) = (controller.url(), settings.token_file(Role::Admin));
+        say(format_args!(
+            "The dashboard is at {url}/, and its token is in {}.\nKernels and disks go under {}. In another terminal, try:\n\n  \
+             export BRICKVM_CONTROLLER={url} BRICKVM_TOKEN_FILE={}\n  \
+             brickvm rack create demo --kernel shared/probe.elf --memory 512M --cache 64M --cmdline 'fill;churn 256 2000000000 0'\n\n\
+             Ctrl-C ends the rack and its VMs.",
+            token.display(),
+            images.display(),
+            shell_words::quote(&token.to_string_lossy()),
+        ))?;
+        signals.wait()?;
+        drop(controller);
+        agents.into_iter().for_each(Agent::stop_all);
+        Ok(())
+    }
+}

@@ -1,0 +1,145 @@
+//! The controller's REST API and its dashboard.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `exchange` | Tokens, bodies and refusals |
+//! | `routes` | The routes under `/v1` |
+//! | `dashboard` | The page that uses them |
+
+mod dashboard;
+mod exchange;
+mod routes;
+
+use std::io;
+use std::net::{SocketAddr, TcpListener};
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::extract::State;
+use axum::http::{Method, Uri};
+use axum::routing::get;
+use axum::{Json, Router};
+use hyper::server::conn::http1;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::service::TowerToHyperService;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::sync::Semaphore;
+use tokio_rustls::TlsAcceptor;
+use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityRequirement, SecurityScheme};
+use utoipa::openapi::{ComponentsBuilder, Info, OpenApiBuilder};
+use utoipa_axum::router::OpenApiRouter;
+
+use crate::controller::{Leader, Refusal};
+use crate::{Error, Identity, Result};
+pub(crate) use exchange::Fault;
+use exchange::{Caller, EVERYBODY};
+
+/// One for each brick of a large rack, and as many again.
+const MAX_CONNECTIONS: usize = 20_000;
+/// For a client's handshake, and for the head and the body of each of its requests.
+const PATIENCE: Duration = Duration::from_secs(10);
+
+pub(crate) struct Server {
+    listener: TcpListener,
+    tls: Option<TlsAcceptor>,
+    url: String,
+}
+
+fn router(leader: Arc<Leader>) -> Router {
+    let bearer = SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer));
+    let about = OpenApiBuilder::new()
+        .info(Info::new("brickvm's rack", env!("CARGO_PKG_VERSION")))
+        .components(Some(ComponentsBuilder::new().security_scheme("token", bearer).build()))
+        .security(Some([SecurityRequirement::new("token", [""; 0])]));
+    let (router, specification) =
+        OpenApiRouter::with_openapi(about.build()).merge(routes::all()).split_for_parts();
+    let unknown = async |caller: Caller, method: Method, uri: Uri| {
+        let cause =
+            format!("there is no route {method} {}; GET /openapi.json lists them", uri.path());
+        caller.run(EVERYBODY, |_, _| Err::<(), _>(Refusal::Unknown(cause))).await
+    };
+    let health =
+        async |State(leader): State<Arc<Leader>>| exchange::block(move || leader.check()).await;
+    router
+        .route("/openapi.json", get(async || Json(specification)))
+        .route("/health", get(health))
+        .merge(dashboard::routes())
+        .method_not_allowed_fallback(unknown)
+        .fallback(unknown)
+        .with_state(leader)
+}
+
+async fn converse(stream: impl AsyncRead + AsyncWrite + Unpin, router: Router) {
+    let mut connection = http1::Builder::new();
+    // A client's idle connections end sooner than this, so that none is closed as it is used again.
+    connection.timer(TokioTimer::new()).header_read_timeout(2 * PATIENCE).max_buf_size(64 << 10);
+    let _ =
+        connection.serve_connection(TokioIo::new(stream), TowerToHyperService::new(router)).await;
+}
+
+async fn accept(listener: tokio::net::TcpListener, tls: Option<TlsAcceptor>, router: Router) {
+    let places = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+    loop {
+        let (Ok((stream, _)), Ok(place)) =
+            (listener.accept().await, places.clone().try_acquire_owned())
+        else {
+            tokio::time::sleep(Duration::from_millis(10)).await;
+            continue;
+        };
+        let (tls, router, _) = (tls.clone(), router.clone(), stream.set_nodelay(true));
+        tokio::spawn(async move {
+            let _place = place;
+            let Some(tls) = tls else { return converse(stream, router).await };
+            if let Ok(Ok(stream)) = tokio::time::timeout(PATIENCE, tls.accept(stream)).await {
+                converse(stream, router).await;
+            }
+        });
+    }
+}
+
+impl Server {
+    pub(crate) fn bind(
+        address: SocketAddr,
+        identity: Option<&Identity>,
+        insecure: bool,
+    ) -> Result<Self> {
+        let tls = identity.map(Identity::server).transpose()?.map(TlsAcceptor::from);
+        let bind = || {
+            if tls.is_none() && !insecure && !address.ip().is_loopback() {
+                return Err(io::Error::other(
+                    "tokens would cross the network in clear text; pass --tls-cert and --tls-key, or --insecure",
+                ));
+            }
+            let listener = TcpListener::bind(address)?;
+            listener.set_nonblocking(true)?;
+            let url = format!(
+                "http{}://{}",
+                if tls.is_some() { "s" } else { "" },
+                listener.local_addr()?
+            );
+            Ok(Self { listener, tls, url })
+        };
+        bind().map_err(|cause| Error::Listen {
+            address: address.to_string(),
+            cause: cause.to_string(),
+        })
+    }
+
+    pub(crate) fn url(&self) -> &str {
+        &self.url
+    }
+
+    pub(crate) fn serve(self, leader: Arc<Leader>) -> Result<()> {
+        let mut runtime = tokio::runtime::Builder::new_current_thread();
+        let runtime = runtime
+            .enable_all()
+            .max_blocking_threads(16)
+            .thread_name("api")
+            .build()
+            .map_err(Error::Thread)?;
+        let listener = runtime
+            .block_on(async { tokio::net::TcpListener::from_std(self.listener) })
+            .map_err(Error::Thread)?;
+        crate::spawn("api", move || runtime.block_on(accept(listener, self.tls, router(leader))))
+    }
+}

@@ -1,0 +1,175 @@
+//! `brickvm rack up`, and its dashboard in headless Chromium.
+
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use harness::{Process, Site};
+use serde_json::{Value, json};
+use tests::{Outcome, brickvm, eventually, in_sandbox};
+
+/// A session of ChromeDriver.
+struct Browser {
+    url: String,
+    _driver: Process,
+}
+
+fn post(url: &str, body: &Value) -> Outcome<Value> {
+    let agent = ureq::Agent::from(
+        ureq::Agent::config_builder().proxy(None).http_status_as_error(false).build(),
+    );
+    let mut reply = agent.post(url).send(body.to_string())?;
+    let mut answer: Value = serde_json::from_str(&reply.body_mut().read_to_string()?)?;
+    if reply.status().is_success() {
+        Ok(answer["value"].take())
+    } else {
+        Err(answer["value"]["message"].to_string().into())
+    }
+}
+
+impl Browser {
+    fn start(site: &Site) -> Outcome<Self> {
+        let (driver, mut output) =
+            Process::spawn(site, "chromedriver", Command::new("chromedriver").arg("--port=9515"))?;
+        output.expect("started successfully")?;
+        let profile = format!("--user-data-dir={}", site.path("profile").display());
+        // In the sandbox of the test it is root, as which Chromium has no sandbox of its own.
+        let arguments = [
+            "--headless",
+            "--no-sandbox",
+            "--disable-gpu",
+            "--hide-scrollbars",
+            "--disable-background-networking",
+            "--window-size=1280,1060",
+            &profile,
+        ];
+        let wishes = json!({ "goog:chromeOptions": { "args": arguments }, "goog:loggingPrefs": { "browser": "ALL" } });
+        let session = post(
+            "http://127.0.0.1:9515/session",
+            &json!({ "capabilities": { "alwaysMatch": wishes } }),
+        )?;
+        Ok(Self {
+            url: format!(
+                "http://127.0.0.1:9515/session/{}",
+                session["sessionId"].as_str().unwrap_or_default()
+            ),
+            _driver: driver,
+        })
+    }
+
+    fn call(&self, command: &str, body: Value) -> Outcome<Value> {
+        post(&format!("{}/{command}", self.url), &body)
+    }
+
+    fn act(&self, selector: &str, action: &str, body: Value) -> Outcome {
+        let element =
+            self.call("element", json!({ "using": "css selector", "value": selector }))?;
+        let id =
+            element.as_object().and_then(|it| it.values().next()?.as_str()).unwrap_or_default();
+        self.call(&format!("element/{id}/{action}"), body).map(drop)
+    }
+
+    fn click(&self, selector: &str) -> Outcome {
+        self.act(selector, "click", json!({}))
+    }
+
+    /// The texts of what matches and is on display.
+    fn texts(&self, selector: &str) -> Outcome<Vec<String>> {
+        let script = "return [...document.querySelectorAll(arguments[0])].filter(it => it.checkVisibility()).map(it => it.textContent)";
+        Ok(serde_json::from_value(
+            self.call("execute/sync", json!({ "script": script, "args": [selector] }))?,
+        )?)
+    }
+
+    fn await_text(&self, selector: &str, text: &str) -> Outcome {
+        eventually(&format!("{selector} has {text:?}"), || {
+            Ok(self.texts(selector)?.iter().any(|it| it.contains(text)))
+        })
+    }
+
+    fn log_in(&self, token: &str) -> Outcome {
+        self.act("#token", "value", json!({ "text": token.trim() }))
+            .and_then(|()| self.click("#login button"))
+    }
+
+    fn photograph(&self, name: &str) -> Outcome {
+        let image = self
+            .call("goog/cdp/execute", json!({ "cmd": "Page.captureScreenshot", "params": {} }))?;
+        let path = Path::new(env!("CARGO_TARGET_TMPDIR")).join(name);
+        Ok(fs::write(path, BASE64_STANDARD.decode(image["data"].as_str().unwrap_or_default())?)?)
+    }
+}
+
+#[test]
+fn an_operator_logs_in_watches_migrates_and_drains() -> Outcome {
+    in_sandbox(|site| {
+        let folder = site.path("rack");
+        let (mut up, mut output) = Process::spawn(
+            &site,
+            "up",
+            site.command().args(["rack", "up", "--state-dir"]).arg(&folder),
+        )?;
+        output.expect("The dashboard is at ")?;
+        let (url, token) = (output.expect(",")?, folder.join("admin.token"));
+        let run = |arguments: &str| {
+            brickvm(&site, &format!("rack {arguments} --token-file {}", token.display()))
+        };
+        let probe = "--kernel shared/probe.elf --cache 16M --cmdline";
+        run(&format!("create web {probe} fill;churn\t256\t2000000000 --memory 256M"))?;
+        run(&format!(
+            "create database {probe} churn\t0\t2000000000 --memory 1G --replicas 2 --cpus 2"
+        ))?;
+        run(&format!("create cache {probe} clock --memory 640M"))?;
+
+        let browser = Browser::start(&site)?;
+        browser.call("url", json!({ "url": url }))?;
+        browser.await_text("#login", "Token")?;
+        browser.log_in("wrong")?;
+        browser.await_text("#notice", "not valid")?;
+        browser.photograph("login.png")?;
+        browser.log_in(&fs::read_to_string(&token)?)?;
+        browser.await_text("#summary", "3 of 3 VMs running, 2.9 GiB of 12 GiB lent")?;
+        browser.await_text("tr[data-vm=web]", "µs")?;
+        assert_eq!(
+            [".tray", ".segments i", "#wires path"]
+                .map(|it| browser.texts(it).map_or(0, |all| all.len())),
+            [3, 23, 4]
+        );
+
+        browser.click("tr[data-vm=web] button")?;
+        browser.await_text("#events li", "web has moved to")?;
+        browser.click("h1")?;
+        browser.await_text("tr[data-vm=web]", "µs")?;
+        browser.await_text("#wires path:nth-child(4)", "")?;
+        browser.photograph("dashboard.png")?;
+        browser.click("[data-brick=memory1] button")?;
+        browser.call("alert/accept", json!({}))?;
+        browser.await_text("[data-brick=memory1]", "drained")?;
+
+        let markup = "<img/src=x/onerror=alert(1)>";
+        assert!(run(&format!("create hostile --kernel {markup} --memory 16M")).is_err());
+        browser.await_text("tr[data-vm=hostile]", markup)?;
+        assert!(browser.texts("main img")?.is_empty());
+
+        browser.click("#logout")?;
+        browser.log_in(&run("token create guest --role viewer")?)?;
+        browser.await_text("#who", "guest (viewer)")?;
+        assert!(browser.texts("main button")?.is_empty());
+        let complaints = browser.call("se/log", json!({ "type": "browser" }))?;
+        assert!(
+            complaints
+                .as_array()
+                .into_iter()
+                .flatten()
+                .all(|it| it["level"] == "INFO" || it.to_string().contains("401")),
+            "{complaints}"
+        );
+
+        assert!(up.terminate()?.success());
+        assert!((1..=3).all(|it| {
+            fs::read_dir(folder.join(format!("compute{it}/vmms"))).is_ok_and(|all| all.count() == 0)
+        }));
+        Ok(())
+    })
+}

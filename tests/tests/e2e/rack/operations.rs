@@ -1,0 +1,214 @@
+//! One suite for both stores.
+
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
+use std::thread;
+use std::time::Duration;
+
+use harness::Site;
+use nix::sys::signal::Signal;
+use rack::{BrickState, BrickView, VmState};
+use serde_json::{Value, json};
+use tests::{Outcome, TestRack, assert_refused, eventually, in_sandbox, running_in};
+
+use super::{PROBE, start_trays};
+use crate::linux::sh;
+
+fn start(site: Site, has_etcd: bool) -> Outcome<TestRack> {
+    let mut rack = TestRack::new(site)?;
+    let (store, power) =
+        (if has_etcd { rack.start_etcd(1)? } else { String::new() }, rack.folder.join("power"));
+    fs::write(&power, "#!/bin/sh\necho \"$@\" >>switched\n")?;
+    fs::set_permissions(&power, Permissions::from_mode(0o700))?;
+    rack.start_controller("127.0.0.1", &format!("{store} --timeout 4s --power-command ./power"))?;
+    start_trays(&mut rack, 2, "").map(|()| rack)
+}
+
+fn refuses_by_name(rack: &TestRack) {
+    for (options, cause) in [
+        ("--memory 16M --cpus 5", "out of vCPUs: it needs 5, and no compute brick has more than 4"),
+        ("--memory 3G", "out of pooled memory: it needs 3072 MiB"),
+        ("--memory 16M --replicas 3", "out of trays"),
+        ("--memory 16M --cache 2G", "out of host memory"),
+        ("--memory 16M --bridge none", "bridges none"),
+        ("--memory 16M --max-memory 8M", "max_mib must be at least"),
+    ] {
+        assert_refused(rack.run(&format!("create x --kernel shared/probe {options}")), &[cause]);
+    }
+    assert_refused(
+        rack.run("create x --kernel shared/gone --memory 16M"),
+        &["cannot start", "shared/gone"],
+    );
+    assert_eq!(rack.run("delete x").as_deref(), Ok("x has been deleted\n"));
+}
+
+fn outlives_its_daemons(rack: &mut TestRack) -> Outcome {
+    let before = rack.vm("a")?;
+    let (host, home) = (before.host.as_deref().unwrap_or_default(), rack.home(&before)?);
+    rack.processes.remove("controller1");
+    rack.processes.remove(host);
+    assert!(running_in(&home).is_some());
+    rack.restart("controller1")?;
+    rack.restart(host)?;
+    eventually("it leads again", || Ok(rack.leader().is_ok()))?;
+    let after = rack.await_vm("a", |vm| {
+        vm.state == VmState::Running && vm.faults_per_s > 0.0 && vm.fault_us > 0.0
+    })?;
+    assert_eq!((after.vmm, after.restarts), (before.vmm, 0));
+
+    // The VMM of the new agent is no child of it.
+    sh(&format!("kill -9 $(cat {}/pid)", home.display()))?;
+    let after = rack.await_vm("a", |vm| vm.state == VmState::Running && vm.restarts == 1)?;
+    fs::write(rack.home(&after)?.join("input"), "\npoweroff\n")?;
+    assert_eq!(
+        rack.await_state("a", VmState::Stopped)?.cause.as_deref(),
+        Some("it has powered off")
+    );
+    rack.run("resize a --memory 24M")?;
+    rack.run("start a").map(drop).map_err(Into::into)
+}
+
+fn rearranges(rack: &mut TestRack) -> Outcome {
+    // Two guests that keep a core busy each, in their caches.
+    for name in ["busy1", "busy2"] {
+        rack.run(&format!("create {name} --kernel shared/probe --memory 8M --cache 16M"))?;
+    }
+    for name in ["a", "busy1", "busy2"] {
+        if rack.vm(name)?.host.as_deref() != Some("c1") {
+            assert_eq!(
+                rack.run(&format!("migrate {name} --to c1"))?,
+                format!("{name} runs on c1\n")
+            );
+        }
+    }
+    eventually("the load is seen", || Ok(rack.run("rebalance")?.contains("moves from c1 to c2")))?;
+    eventually("they have moved", || {
+        Ok(rack.vms()?.iter().all(|vm| vm.state == VmState::Running))
+    })?;
+    assert!(rack.vms()?.iter().any(|vm| vm.host.as_deref() == Some("c2")));
+    rack.run("delete busy1").and(rack.run("delete busy2"))?;
+
+    let spared = rack.run("consolidate")?;
+    let spared = Vec::from_iter(spared.lines().map(|line| &line[..2]));
+    assert!(matches!(spared[..], ["c1" | "c2", "m1" | "m2"]), "{spared:?}");
+    for name in &spared {
+        rack.await_brick(name, BrickState::Off)?;
+        rack.processes.remove(*name);
+    }
+    // It needs both of them.
+    rack.run(&format!("create large {PROBE} --memory 1G --cpus 4 --no-wait"))?;
+    for name in &spared {
+        eventually("it is powered on", || {
+            Ok(fs::read_to_string(rack.folder.join("switched"))?.contains(&format!("on {name}")))
+        })?;
+        assert_eq!(rack.vm("large")?.state, VmState::Pending);
+        rack.restart(name)?;
+    }
+    assert_eq!(
+        rack.await_state("large", VmState::Running)?
+            .holdings
+            .iter()
+            .map(|it| it.segments)
+            .sum::<usize>(),
+        8
+    );
+    rack.run("delete large")?;
+    rack.verify("a")
+}
+
+fn shares_a_quota(rack: &TestRack) -> Outcome {
+    rack.run("project set small --memory 1G --cpus 2")?;
+    let create = |name, memory| {
+        rack.run(&format!(
+            "create {name} {PROBE} --project small --memory {memory} --max-memory 2G"
+        ))
+    };
+    create("one", "16M")?;
+    rack.await_vm("one", |vm| vm.allowed_mib == 1024)?;
+    assert_refused(create("two", "1G"), &["out of quota: it needs 1024 MiB", "1008 left"]);
+    create("two", "16M")?;
+    assert_refused(create("three", "16M"), &["out of quota: it needs 1 vCPUs"]);
+    assert_refused(rack.run("resize two 2G"), &["out of quota"]);
+    rack.run("resize two 900M --no-wait")?;
+    for (name, max) in [("one", 124), ("two", 900)] {
+        let vmm = api::Client::new(rack.home(&rack.vm(name)?)?.join("api"));
+        eventually("its VMM has its share", || {
+            Ok(vmm.get::<Value>("/elastic-memory")?["max_mib"] == max)
+        })?;
+    }
+    Ok(rack.run("delete one").and(rack.run("delete two")).map(drop)?)
+}
+
+fn suite(site: Site, has_etcd: bool) -> Outcome {
+    let mut rack = start(site, has_etcd)?;
+    refuses_by_name(&rack);
+    rack.run(&format!("create a {PROBE} --memory 16M"))?;
+    let vm = rack.await_vm("a", |vm| !vm.holdings.is_empty())?;
+    assert_eq!(
+        vm.host.as_ref().map(|host| &host[1..]),
+        Some(&vm.holdings[0].brick[1..]),
+        "they share a tray"
+    );
+    assert!(rack.run("list")?.contains("running") && rack.run("show a")?.contains("1 on m"));
+
+    // A brick of a rack lends to nobody else.
+    let stranger = rack.site.probe_vm(16, &[&"tcp://127.0.0.1:7001".parse()?], 8);
+    assert_refused(stranger.map(drop), &["0 MiB free"]);
+    outlives_its_daemons(&mut rack)?;
+    rearranges(&mut rack)?;
+    shares_a_quota(&rack)?;
+
+    assert_eq!(rack.run("drain m1")?, "m1 is drained\n");
+    assert_refused(rack.run("remove m1"), &["still runs"]);
+    rack.processes.remove("m1");
+    eventually("it can be removed", || Ok(rack.run("remove m1").is_ok()))?;
+    rack.verify("a")?;
+    rack.run("delete a")?;
+    eventually("nothing is left", || {
+        let bricks: Vec<BrickView> = rack.admin()?.get("/v1/bricks")?;
+        Ok(bricks.len() == 3
+            && bricks.iter().all(|it| it.used_mib + it.lent_mib.unwrap_or(0) + it.vms == 0))
+    })
+}
+
+#[test]
+fn the_suite_passes_with_the_embedded_store() -> Outcome {
+    in_sandbox(|site| suite(site, false))
+}
+
+#[test]
+fn the_suite_passes_with_etcd() -> Outcome {
+    in_sandbox(|site| suite(site, true))
+}
+
+#[test]
+fn a_leader_that_wakes_up_deposed_changes_nothing() -> Outcome {
+    in_sandbox(|site| {
+        let mut rack = TestRack::new(site)?;
+        let options = rack.start_etcd(1)? + " --timeout 2s";
+        rack.start_controller("127.0.0.1", &options)
+            .and(rack.start_controller("127.0.0.1", &options))?;
+        let projects =
+            |rack: &TestRack| rack.run("project list").map(|text| text.lines().count() - 1);
+        for round in 1..=tests::size(2, 20) {
+            let old = rack.leader()?;
+            let url = &rack.urls[usize::from(old == "controller2")];
+            // Its connection is open, so that the request is the first thing that it sees.
+            let mut client = rack.client_of(std::slice::from_ref(url), "admin.token")?;
+            client.get::<Value>("/v1/token")?;
+            client.set_timeout(Duration::from_secs(2));
+            rack.processes.get_mut(&old).ok_or("it runs")?.signal(Signal::SIGSTOP);
+            eventually("the other leads", || Ok(rack.leader().is_ok()))?;
+            let late = thread::spawn(move || client.put::<()>("/v1/projects/late", json!({})));
+            thread::sleep(Duration::from_millis(200));
+            rack.processes.get_mut(&old).ok_or("it runs")?.signal(Signal::SIGCONT);
+            rack.run(&format!("project set p{round}"))?;
+            assert_refused(late.join().expect("it does not panic"), &["no controller answers"]);
+            assert_eq!(projects(&rack)?, 1 + round);
+        }
+        // What is in the store is read again only now.
+        rack.restart(&rack.leader()?)?;
+        assert!(!rack.run("project list")?.contains("late"));
+        Ok(())
+    })
+}
