@@ -82,10 +82,12 @@ impl Server {
     }
 }
 
-fn router(vmm: Arc<Vmm>, max_body: usize) -> Router {
+fn described_routes() -> OpenApiRouter<Arc<Vmm>> {
     let about = OpenApiBuilder::new().info(Info::new("brickvm", env!("CARGO_PKG_VERSION"))).build();
-    let (router, specification) =
-        OpenApiRouter::with_openapi(about).merge(routes::all()).split_for_parts();
+    OpenApiRouter::with_openapi(about).merge(routes::all())
+}
+
+fn router(vmm: Arc<Vmm>, max_body: usize) -> Router {
     let unknown = async |method: Method, uri: Uri| {
         let feature = match uri.path().split('/').collect::<Vec<_>>()[..] {
             [_, "mmds", ..] => "the metadata service".into(),
@@ -98,8 +100,9 @@ fn router(vmm: Arc<Vmm>, max_body: usize) -> Router {
             "{feature} is not supported by brickvm; GET /openapi.json lists what is"
         ))
     };
-    router
-        .route("/openapi.json", get(async || Json(specification)))
+    Router::from(described_routes())
+        // Made on demand, because it is large and seldom wanted.
+        .route("/openapi.json", get(async || Json(described_routes().into_openapi())))
         .fallback(unknown)
         .method_not_allowed_fallback(unknown)
         .layer(DefaultBodyLimit::max(max_body))

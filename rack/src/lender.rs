@@ -12,6 +12,7 @@ use crate::{Membership, Result};
 struct Lender {
     brick: Weak<Brick>,
     revision: u64,
+    timeout_ms: u64,
 }
 
 impl Member for Lender {
@@ -21,7 +22,7 @@ impl Member for Lender {
             let Loan { segments, connected } =
                 report.loans.entry(lease.holder().into()).or_default();
             *segments += lease.segments;
-            *connected |= lease.orphaned_ms.is_none();
+            *connected |= lease.orphaned_ms.is_none_or(|time| time <= self.timeout_ms);
         }
         report
     }
@@ -31,7 +32,7 @@ impl Member for Lender {
             .upgrade()
             .into_iter()
             .for_each(|brick| brick.grant(orders.duties.grants.clone()));
-        self.revision = orders.revision;
+        (self.revision, self.timeout_ms) = (orders.revision, orders.timeout_ms);
     }
 }
 
@@ -39,7 +40,7 @@ impl Member for Lender {
 /// have been started with `needs_grants`.
 pub fn lend(brick: &Arc<Brick>, url: Endpoint, membership: Membership) -> Result<()> {
     let offer = Offer::Memory { segments: brick.status().capacity_segments, url };
-    let lender = Lender { brick: Arc::downgrade(brick), revision: 0 };
+    let lender = Lender { brick: Arc::downgrade(brick), revision: 0, timeout_ms: u64::MAX };
     crate::spawn("heartbeats", || {
         membership.run(offer, crate::random::<8>(), Obedience::default(), lender)
     })

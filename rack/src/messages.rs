@@ -61,7 +61,7 @@ pub(crate) struct Report {
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Loan {
     pub(crate) segments: usize,
-    /// Whether its VMM is in touch with the brick.
+    /// Whether its VMM has been in touch with the brick within the timeout.
     pub(crate) connected: bool,
 }
 

@@ -80,7 +80,8 @@ pub struct DiskSpec {
     /// As for the kernel, or an NBD URL.
     #[schema(value_type = String)]
     pub path: PathBuf,
-    /// `raw` or `qcow2`. If it is left out, `qcow2` for a path that ends in `.qcow2`.
+    /// `raw` or `qcow2`. If it is left out, `qcow2` for a path that ends in `.qcow2`. Only an admin
+    /// may name it.
     #[schema(value_type = Option<String>)]
     pub format: Option<DiskFormat>,
     /// Whether the guest may only read it.
@@ -205,6 +206,11 @@ impl VmSpec {
                 ));
             }
         }
+        // A guest could write a qcow2 header to a raw disk, with any file of the host as its backing.
+        check(
+            self.disks.iter().all(|it| it.format.is_none()),
+            "only an admin may name a disk's format",
+        )?;
         let foreign = self.networks.iter().find(|it| !project.bridges.contains(&it.bridge));
         foreign.map_or(Ok(()), |it| {
             Err(format!("the project {name} may not use the bridge {}", it.bridge))

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use kvm_ioctls::Cap;
+use parking_lot::Mutex;
 use remote_mem::Ticket;
 use serde::{Deserialize, Serialize};
 
@@ -51,6 +52,8 @@ pub(crate) struct Machine {
     cpu: CpuModel,
     msrs: MsrList,
     running: AtomicBool,
+    /// Held while it starts or stops.
+    switching: Mutex<()>,
     observers: Observers,
     /// What a reset returns to. Always `Some`, once the machine has been built.
     pristine: Option<MachineState>,
@@ -129,6 +132,7 @@ impl Machine {
             cpu,
             msrs,
             running,
+            switching: Mutex::default(),
             observers: host.observers.clone(),
             pristine: None,
         };
@@ -178,6 +182,7 @@ impl Machine {
 
     /// The same, untold. Returns whether it has resumed.
     fn go_on(&self, run: bool) -> Result<bool> {
+        let _alone = self.switching.lock();
         self.backends.claim()?;
         let resumes = run && !self.running.swap(true, Ordering::SeqCst);
         if resumes {
@@ -200,6 +205,7 @@ impl Machine {
 
     /// The same, untold.
     fn halt(&self) -> bool {
+        let _alone = self.switching.lock();
         let was_running = self.is_running();
         if was_running {
             self.vcpus.stop();

@@ -33,6 +33,8 @@ struct Figures {
     first_output_ms: f64,
     /// All that is resident but guest RAM, the program's own file and its libraries included.
     resident_mib: f64,
+    /// The part of that which it does not share with other VMMs.
+    private_mib: f64,
 }
 
 #[derive(Serialize)]
@@ -42,18 +44,25 @@ struct Row {
     qemu: Figures,
 }
 
-fn resident_mib(process: &Process, memory_mib: usize) -> Result<f64> {
+/// The MiB that are resident and that are anonymous, beside guest RAM.
+fn sizes(process: &Process, memory_mib: usize) -> Result<[f64; 2]> {
     let maps = fs::read_to_string(format!("/proc/{}/smaps", process.id()))?;
     let field = |name| {
         maps.lines().filter_map(move |line| {
             line.strip_prefix(name)?.trim().strip_suffix(" kB")?.parse::<usize>().ok()
         })
     };
-    let mut mappings = Vec::from_iter(field("Size:").zip(field("Rss:")));
-    let guest =
-        mappings.iter().position(|(size, resident)| *size == memory_mib << 10 && *resident > 0);
-    mappings.remove(guest.context("the guest's RAM is not one mapping")?);
-    Ok(mappings.iter().map(|(_, resident)| resident).sum::<usize>() as f64 / 1024.0)
+    let mut mappings = field("Size:").zip(field("Rss:"));
+    let guest = mappings.position(|(size, resident)| size == memory_mib << 10 && resident > 0);
+    let guest = guest.context("the guest's RAM is not one mapping")?;
+    let others = |name| {
+        field(name)
+            .enumerate()
+            .filter(|(index, _)| *index != guest)
+            .map(|(_, kib)| kib)
+            .sum::<usize>()
+    };
+    Ok(["Rss:", "Anonymous:"].map(|name| others(name) as f64 / 1024.0))
 }
 
 /// Both take the same arguments, QEMU's. Each has its control socket.
@@ -76,10 +85,8 @@ fn boot(site: &Site, mut command: Command, memory_mib: usize) -> Result<Figures>
         process.check_alive().map(|()| console.unread().1.first().copied())
     })?;
     Probe(&mut console).ready()?;
-    Ok(Figures {
-        first_output_ms: (first - start).as_secs_f64() * 1e3,
-        resident_mib: resident_mib(&process, memory_mib)?,
-    })
+    let [resident_mib, private_mib] = sizes(&process, memory_mib)?;
+    Ok(Figures { first_output_ms: (first - start).as_secs_f64() * 1e3, resident_mib, private_mib })
 }
 
 impl Arguments {
@@ -100,6 +107,7 @@ impl Arguments {
             Figures {
                 first_output_ms: of(|it| it.first_output_ms),
                 resident_mib: of(|it| it.resident_mib),
+                private_mib: of(|it| it.private_mib),
             }
         });
         Ok(Row { memory_mib, brickvm, qemu })
@@ -111,7 +119,8 @@ impl Arguments {
             self.sizes.iter().map(|size| self.measure(&site, *size)).collect::<Result<Vec<_>>>()?;
         let cells = |Row { memory_mib, brickvm, qemu }: &Row| {
             let times = [brickvm, qemu].map(|it| format!("{:.1}", it.first_output_ms));
-            let sizes = [brickvm, qemu].map(|it| format!("{:.1}", it.resident_mib));
+            let sizes = [brickvm, qemu]
+                .map(|it| format!("{:.1} ({:.1} private)", it.resident_mib, it.private_mib));
             let ratio = format!("{:.3}", brickvm.first_output_ms / qemu.first_output_ms);
             [&[memory_mib.to_string()][..], &times, &[ratio], &sizes].concat()
         };

@@ -8,20 +8,23 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use parking_lot::RwLock;
 use virtio_bindings::virtio_blk::{
     VIRTIO_BLK_F_DISCARD, VIRTIO_BLK_F_FLUSH, VIRTIO_BLK_F_RO, VIRTIO_BLK_F_SEG_MAX,
-    VIRTIO_BLK_F_WRITE_ZEROES, VIRTIO_BLK_ID_BYTES, VIRTIO_BLK_T_DISCARD, VIRTIO_BLK_T_FLUSH,
-    VIRTIO_BLK_T_GET_ID, VIRTIO_BLK_T_IN, VIRTIO_BLK_T_OUT, VIRTIO_BLK_T_WRITE_ZEROES,
-    VIRTIO_BLK_WRITE_ZEROES_FLAG_UNMAP,
+    VIRTIO_BLK_F_SIZE_MAX, VIRTIO_BLK_F_WRITE_ZEROES, VIRTIO_BLK_ID_BYTES, VIRTIO_BLK_T_DISCARD,
+    VIRTIO_BLK_T_FLUSH, VIRTIO_BLK_T_GET_ID, VIRTIO_BLK_T_IN, VIRTIO_BLK_T_OUT,
+    VIRTIO_BLK_T_WRITE_ZEROES, VIRTIO_BLK_WRITE_ZEROES_FLAG_UNMAP,
 };
 use virtio_bindings::virtio_ids::VIRTIO_ID_BLOCK;
 
 use super::crew::Crew;
 use super::queues::QUEUE_SIZE;
 use super::{Description, Finished, Reader, Request, Served, VirtioDevice, Writer, bits};
-use crate::{Disk, Kick, Limiter, RateLimit, State};
+use crate::{Disk, Kick, Limiter, RateLimit, State, StateError};
 
+const VERSION: u32 = 1;
 const SECTOR: u64 = 512;
 const HEADER: usize = 16;
 const CHUNK: usize = 128 << 10;
+/// Bytes in one descriptor. It bounds what one request can take, and so a pause.
+const MAX_SEGMENT: u32 = 256 << 10;
 /// The most sectors in one discard, or in one request for zeros: 1 GiB.
 const MAX_EXTENT: u32 = 1 << 21;
 
@@ -97,6 +100,9 @@ impl Job {
         size: usize,
         mut step: impl FnMut(u64, &mut [u8]) -> io::Result<()>,
     ) -> io::Result<()> {
+        if size > usize::from(QUEUE_SIZE) * MAX_SEGMENT as usize {
+            return Err(io::ErrorKind::InvalidInput.into());
+        }
         let (start, mut buffer) = (self.offset(sector, size as u64)?, vec![0; CHUNK.min(size)]);
         (0..size)
             .step_by(CHUNK)
@@ -179,8 +185,9 @@ impl VirtioDevice for Block {
                     | bits(&[VIRTIO_BLK_F_WRITE_ZEROES])
             }
         };
-        let features =
-            access | u64::from(self.flushes) << VIRTIO_BLK_F_FLUSH | bits(&[VIRTIO_BLK_F_SEG_MAX]);
+        let features = access
+            | u64::from(self.flushes) << VIRTIO_BLK_F_FLUSH
+            | bits(&[VIRTIO_BLK_F_SEG_MAX, VIRTIO_BLK_F_SIZE_MAX]);
         Description { name: "virtio-blk", id: VIRTIO_ID_BLOCK, features, queues: 1 }
     }
 
@@ -191,7 +198,8 @@ impl VirtioDevice for Block {
         // number, and that they may be unmapped.
         let clearing = [MAX_EXTENT, 1, 8, MAX_EXTENT, 1, 1].map(u32::to_le_bytes);
         let sectors = (self.bay.disk().size() / SECTOR).to_le_bytes();
-        [&sectors[..], &[0; 4], &segments, &[0; 20], clearing.as_flattened()].concat()
+        [&sectors[..], &MAX_SEGMENT.to_le_bytes(), &segments, &[0; 20], clearing.as_flattened()]
+            .concat()
     }
 
     fn activate(&mut self, features: u64) {
@@ -203,8 +211,8 @@ impl VirtioDevice for Block {
     }
 
     fn serve(&mut self, _: usize, request: Request) -> io::Result<Served> {
-        if self.crew.in_flight() >= QUEUE_SIZE.into() {
-            return Err(io::Error::other("more requests than the queue holds"));
+        if self.crew.is_busy() {
+            return Err(io::ErrorKind::WouldBlock.into());
         }
         self.bay.limiter.admit()?;
         self.bay.limiter.charge(request.size().saturating_sub(HEADER + 1));
@@ -225,7 +233,14 @@ impl VirtioDevice for Block {
         self.bay.has_changed.swap(false, Ordering::SeqCst)
     }
 
+    /// There is any only if the guest has yet to hear of another disk.
     fn save(&self) -> Option<State> {
-        None
+        self.bay.has_changed.load(Ordering::SeqCst).then(|| State::new(VERSION, &true))
+    }
+
+    fn restore(&mut self, state: &State) -> Result<(), StateError> {
+        state
+            .open(VERSION)
+            .map(|has_changed| self.bay.has_changed.store(has_changed, Ordering::SeqCst))
     }
 }

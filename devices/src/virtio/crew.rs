@@ -37,8 +37,9 @@ impl Crew {
         }
     }
 
-    pub(super) fn in_flight(&self) -> usize {
-        self.in_flight
+    /// Further requests stay in their queue, where a pause does not have to wait for them.
+    pub(super) fn is_busy(&self) -> bool {
+        self.in_flight >= MAX_THREADS
     }
 
     pub(super) fn submit(

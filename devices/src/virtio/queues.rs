@@ -249,15 +249,20 @@ impl Queues {
     }
 
     fn serve_ring(&mut self, queue: usize, tell: &mut impl FnMut(Event)) -> Result<bool, Offence> {
-        let memory = self.memory.clone();
+        let (memory, mut expects_one) = (self.memory.clone(), false);
         for _ in 0..QUEUE_SIZE {
             let ring = &mut self.rings[queue];
             let Some(chain) = ring.iter(memory.clone())?.next() else {
-                if ring.enable_notification(&*memory)? {
+                if expects_one {
+                    return Err("a queue is not in RAM".into());
+                }
+                expects_one = ring.enable_notification(&*memory)?;
+                if expects_one {
                     continue;
                 }
                 return Ok(false);
             };
+            expects_one = false;
             let head = chain.head_index();
             let served = match self.device.serve(queue, Request { queue, chain }) {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {

@@ -11,7 +11,9 @@ use api::{Client, ClientError};
 use nix::sys::signal::Signal;
 use remote_mem::net::Endpoint;
 use serde_json::{Value, json};
-use vmm::{Disk, ElasticReport, ElasticState, MemoryReport, MigrationReport, MigrationStatus};
+use vmm::{
+    Disk, ElasticReport, ElasticState, MemoryReport, MemoryState, MigrationReport, MigrationStatus,
+};
 
 use super::instance::Instance;
 use super::{AgentSettings, tap};
@@ -173,6 +175,11 @@ impl Driver {
             Ok(())
         };
         let memory: MemoryReport = self.api.get("/remote-memory")?;
+        // It may have paused itself, and been moved before it could go on.
+        let has_memory = matches!(memory.state, MemoryState::Healthy | MemoryState::Degraded);
+        if has_memory && self.api.get::<Value>("/")?["state"] == "Paused" {
+            self.api.patch("/vm", json!({ "state": "Resumed" }))?;
+        }
         if let Some(bricks) = order.bricks.as_ref().filter(|it| **it != memory.settings.bricks) {
             self.api.patch("/remote-memory", json!({ "bricks": bricks }))?;
         }

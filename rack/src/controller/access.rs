@@ -3,6 +3,7 @@
 use ring::digest::{SHA256, digest};
 
 use super::Refusal;
+use super::fleet::MAX_AMOUNT;
 use super::rack::Rack;
 use super::records::Token;
 use crate::{Name, Project, Role, TokenSpec};
@@ -87,6 +88,11 @@ impl Rack {
             return Err(Refusal::Invalid(
                 "that is the name of the images that all projects share".into(),
             ));
+        }
+        if project.vcpus.max(project.memory_mib) > Some(MAX_AMOUNT) {
+            return Err(Refusal::Invalid(format!(
+                "a limit can be at most {MAX_AMOUNT}; leave it out for none"
+            )));
         }
         self.records.projects.put(name, project);
         Ok(())

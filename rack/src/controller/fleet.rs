@@ -9,8 +9,8 @@ use crate::{BrickKind, Name};
 
 /// The timeouts after which a power command that has had no effect is run again.
 const POWER_RETRY: u32 = 12;
-/// Of any one resource of a brick. It keeps all sums far from overflowing.
-const MAX_AMOUNT: usize = 1 << 32;
+/// Of any one resource of a brick or a project. It keeps all sums far from overflowing.
+pub(super) const MAX_AMOUNT: usize = 1 << 32;
 
 impl Registration {
     pub(super) fn kind(&self) -> BrickKind {
@@ -35,11 +35,16 @@ impl Rack {
             Offer::Compute { cores, vcpus, cache_mib, .. } => cores.max(vcpus).max(cache_mib),
             Offer::Memory { segments, .. } => segments,
         };
-        if largest > MAX_AMOUNT {
-            return Err(Refusal::Invalid("its capacity cannot be true".into()));
+        let held = report.vmms.values().filter_map(|vmm| Some(vmm.memory.as_ref()?.segments));
+        if held.fold(largest, usize::max) > MAX_AMOUNT {
+            return Err(Refusal::Invalid("its figures cannot be true".into()));
         }
         let known = self.records.bricks.get(&name);
-        if let Some(known) = known.filter(|it| it.registration.identity != registration.identity) {
+        let is_other = |it: &&Brick| {
+            it.registration.identity != registration.identity
+                || it.registration.kind() != registration.kind()
+        };
+        if let Some(known) = known.filter(is_other) {
             // A memory brick that restarts has lost its leases. A host may still run its VMs.
             let is_replaceable = match (known.registration.kind(), registration.kind()) {
                 (BrickKind::Memory, BrickKind::Memory) => true,
@@ -53,7 +58,9 @@ impl Rack {
         }
         let is_new = known.is_none_or(|it| it.registration.session != registration.session);
         let mode = match known.map_or(Mode::Active, |it| it.mode) {
-            Mode::Asleep | Mode::Waking if is_new => Mode::Active,
+            // The last heartbeat of one that has been powered off may be late.
+            Mode::Asleep if is_new => Mode::Active,
+            Mode::Waking if is_new || self.is_heard_again(&name) => Mode::Active,
             mode => mode,
         };
         let brick = Brick { registration, mode };
@@ -69,12 +76,18 @@ impl Rack {
         Ok(())
     }
 
+    /// Whether it has been heard from before, since it was told to power on.
+    fn is_heard_again(&self, brick: &Name) -> bool {
+        self.pulses.get(brick).is_some_and(|pulse| pulse.heard > pulse.switched)
+    }
+
     pub(super) fn set_mode(&mut self, name: &Name, mode: Mode, text: &str) {
         let Some(brick) = self.records.bricks.get(name).filter(|brick| brick.mode != mode) else {
             return;
         };
         self.records.bricks.put(name.clone(), Brick { mode, ..brick.clone() });
-        self.pulses.entry(name.clone()).or_default().power_due = self.now;
+        let pulse = self.pulses.entry(name.clone()).or_default();
+        (pulse.power_due, pulse.switched) = (self.now, self.now);
         if let Some(index) =
             self.survey.accounts.get_mut(name).and_then(|account| account.index.take())
         {
@@ -103,6 +116,10 @@ impl Rack {
                     None,
                     if is_silent { "is silent" } else { "is heard from" }.into(),
                 );
+            }
+            let is_due = self.pulses[&name].power_due <= self.now;
+            if mode == Mode::Fencing && is_due && self.report(&name).is_some() {
+                self.set_mode(&name, Mode::Active, "is back, and stays on");
             }
             if mode == Mode::Retiring && self.is_empty(&name) {
                 self.set_mode(&name, Mode::Suspending, "is empty, and is being powered off");

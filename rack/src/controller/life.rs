@@ -2,8 +2,6 @@
 
 use std::time::Duration;
 
-use vmm::MemoryState;
-
 use super::rack::{Rack, Sight};
 use super::records::{Goal, Mode, Run, Stage, Vm, Vmm};
 use crate::messages::{Offer, VmmReport, VmmState};
@@ -13,7 +11,7 @@ use crate::{Name, Restart};
 /// A VM that fails more often than this within the period is not restarted.
 const FAILURES: (usize, Duration) = (5, Duration::from_secs(600));
 /// The timeouts for which a host must have been silent before its VMs are given up.
-const PATIENCE: u32 = 2;
+pub(super) const PATIENCE: u32 = 2;
 
 impl Rack {
     pub(super) fn tend_vm(&mut self, name: &Name) {
@@ -86,7 +84,7 @@ impl Rack {
             _ if run.migration.is_some() => self.follow_migration(vm, run),
             _ => match self.sight(vm, &run.vmm) {
                 Sight::Awaited => self.memo(vm).obstacle.clone(),
-                Sight::Silent => self.consider_giving_up(vm, run),
+                Sight::Silent => self.consider_giving_up(vm, run, run.vmm.host.clone()),
                 Sight::Gone => self.lose(vm, run, &format!("was lost with {}", run.vmm.host)),
                 Sight::Seen(report) => self.watch(vm, run, &report),
             },
@@ -129,17 +127,11 @@ impl Rack {
             }
             (VmmState::Running, _) => {
                 let memory = report.memory.as_ref()?;
-                let is_on_dead_brick =
-                    || self.held(run, memory).iter().any(|(it, _)| self.is_dead(it));
-                if memory.state == MemoryState::Lost
-                    || memory.state == MemoryState::Stalled
-                        && vm.spec.replicas == 1
-                        && is_on_dead_brick()
-                {
+                if self.is_lost(run, memory) {
                     return self.lose(vm, run, &format!("was lost with its memory: {trouble}"));
                 }
                 let shortage = self.tend_memory(vm, run, memory, report.size);
-                shortage.or_else(|| self.evacuate(vm, run))
+                self.evacuate(vm, run).or(shortage)
             }
         }
     }
@@ -150,7 +142,7 @@ impl Rack {
         None
     }
 
-    fn lose(&mut self, vm: &mut Vm, run: &mut Run, cause: &str) -> Option<String> {
+    pub(super) fn lose(&mut self, vm: &mut Vm, run: &mut Run, cause: &str) -> Option<String> {
         let now = self.now;
         let failures = &mut self.memo(vm).failures;
         failures.retain(|time| now - *time < FAILURES.1);
@@ -162,8 +154,12 @@ impl Rack {
 
     /// A silent host may be running the VM. It is given up only if it can be restarted, and only once
     /// its memory bricks have lost touch with it too.
-    pub(super) fn consider_giving_up(&mut self, vm: &mut Vm, run: &mut Run) -> Option<String> {
-        let host = run.vmm.host.clone();
+    pub(super) fn consider_giving_up(
+        &mut self,
+        vm: &mut Vm,
+        run: &mut Run,
+        host: Name,
+    ) -> Option<String> {
         let wait = |rest: &str| Some(format!("{host} is silent{rest}"));
         let loans = Vec::from_iter(run.grants.keys().filter_map(|it| self.loan(it, &run.holder)));
         if loans.iter().any(|loan| loan.connected) {

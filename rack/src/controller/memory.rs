@@ -41,6 +41,17 @@ impl Rack {
         named.filter(|(_, count)| *count > 0).collect()
     }
 
+    /// Whether some of its pages will never be had: a VMM cannot tell a dead brick from a silent one.
+    pub(super) fn is_lost(&self, run: &Run, memory: &MemoryUse) -> bool {
+        let is_dead = |url| self.lender_at(run, url).is_some_and(|brick| self.is_dead(brick));
+        let (dead, others): (Vec<_>, Vec<_>) =
+            memory.placement.iter().partition(|it| is_dead(&it.url));
+        // It stalls only if no copy of some segment answers.
+        let is_final = dead.iter().any(|it| it.segments > 0)
+            && others.iter().all(|it| it.state == MemoryState::Healthy);
+        memory.state == MemoryState::Lost || memory.state == MemoryState::Stalled && is_final
+    }
+
     /// Returns what is lacking, if anything is.
     pub(super) fn tend_memory(
         &mut self,

@@ -1,7 +1,11 @@
 //! Moves VMs between hosts. The two VMMs settle who has the VM; the controller only learns it.
 
+use vmm::MemoryState;
+
+use super::life::PATIENCE;
 use super::rack::{Rack, Sight};
 use super::records::{Migration, Mode, Run, Vm, Vmm};
+use crate::Restart;
 use crate::messages::{Transfer, VmmState};
 use crate::placement::{Shortage, Spot};
 
@@ -89,7 +93,17 @@ impl Rack {
         let migration = run.migration.as_mut()?;
         let (source, destination) = (self.sight(vm, &run.vmm), self.sight(vm, &migration.to));
         let silent = [&source, &destination].map(|sight| matches!(sight, Sight::Silent));
+        let [source_memory, destination_memory] =
+            [&source, &destination].map(|sight| match sight {
+                Sight::Seen(report) => report.memory.as_ref().map(|memory| memory.state),
+                _ => None,
+            });
+        let to = migration.to.clone();
         let source = match source.into() {
+            // It has been outbid, and waits to hear from the winner.
+            Running(Transfer::Active) if source_memory == Some(MemoryState::Lost) => {
+                Idle(Transfer::Active)
+            }
             Idle(Transfer::Failed(cause)) => Gone(cause),
             other => other,
         };
@@ -104,6 +118,26 @@ impl Rack {
                 Ok(())
             }
             (Running(Transfer::Failed(cause)), _, true) => Err(cause),
+            (source, Running(Transfer::Active), true) => {
+                let is_given_up = vm.spec.restart == Restart::OnFailure
+                    && self.silence(&run.vmm.host) > self.settings.timeout * PATIENCE;
+                if destination_memory == Some(MemoryState::Stalled)
+                    && (matches!(source, Gone(_)) || is_given_up)
+                {
+                    // The source has handed the VM over, and never runs it again.
+                    (run.vmm, run.migration) = (to, None);
+                    return self.lose(
+                        vm,
+                        run,
+                        "was lost with its old host, which had some of its pages",
+                    );
+                }
+                return None;
+            }
+            (Idle(Transfer::Active), Gone(_), true) => Ok(()),
+            (Idle(Transfer::Active), ..) if silent[1] => {
+                return self.consider_giving_up(vm, run, to.host);
+            }
             // Whatever is left of the VM is there.
             (Gone(_), Running(_) | Gone(_), true) => Ok(()),
             // The destination's report may be from before the source went. The next will not be.
@@ -117,10 +151,10 @@ impl Rack {
                 _,
             ) => Err(cause),
             (Gone(_), ..) if silent[1] => Ok(()),
-            _ if silent[0] => return self.consider_giving_up(vm, run),
+            _ if silent[0] => return self.consider_giving_up(vm, run, run.vmm.host.clone()),
             _ => return None,
         };
-        let to = run.migration.take()?.to;
+        run.migration = None;
         match outcome {
             Ok(()) => {
                 self.note_of(vm, format!("has moved to {}", to.host));

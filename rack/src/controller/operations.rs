@@ -50,6 +50,9 @@ impl Rack {
         }
         // So that a later change of the maximum leaves it as it is.
         spec.cache_mib = Some(spec.cache_mib());
+        if spec.cache_mib() > (2 * spec.max_mib()).max(8) {
+            return Err(Refusal::Invalid("cache_mib can be at most twice the maximum".into()));
+        }
         for network in &mut spec.networks {
             network.mac = Some(match network.mac.take() {
                 Some(_) if caller.role != Role::Admin => {

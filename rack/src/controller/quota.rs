@@ -21,8 +21,9 @@ struct Claim {
 /// The size that each may have. Those that are hungry come first, and all others share evenly.
 fn share(quota: usize, claims: &[Claim]) -> Vec<usize> {
     let mut sizes = Vec::from_iter(claims.iter().map(|claim| claim.has.min(claim.most)));
-    let used: usize = sizes.iter().sum();
-    let (mut excess, mut spare) = (used.saturating_sub(quota), quota.saturating_sub(used));
+    let used: usize = claims.iter().map(|claim| claim.has).sum();
+    let (mut excess, mut spare) =
+        (sizes.iter().sum::<usize>().saturating_sub(quota), quota.saturating_sub(used));
     for (size, claim) in sizes.iter_mut().zip(claims) {
         let cut = excess.min(size.saturating_sub(claim.guaranteed));
         (*size, excess) = (*size - cut, excess - cut);
@@ -44,8 +45,9 @@ impl Rack {
     fn claim(&self, vm: &Vm) -> Claim {
         let (size, guaranteed) =
             (self.last_sight(vm).and_then(|it| it.size), vm.spec.guaranteed_mib);
-        let has =
-            guaranteed.saturating_add(size.map_or(0, |it| it.plugged_mib)).min(vm.spec.max_mib());
+        // It may have more than its maximum, if that has been lowered: a guest need not give anything back.
+        let room = vm.run.as_ref().map_or(guaranteed, |run| run.room_mib);
+        let has = guaranteed.saturating_add(size.map_or(0, |it| it.plugged_mib)).min(room);
         let most = vm.target_mib.unwrap_or(vm.spec.max_mib());
         let is_hungry =
             vm.target_mib.is_some() || size.is_some_and(|it| it.state == ElasticState::AtMaximum);

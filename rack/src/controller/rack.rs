@@ -19,6 +19,8 @@ pub(super) struct Pulse {
     pub(super) heard: Duration,
     pub(super) report: Option<Report>,
     pub(super) is_noted_silent: bool,
+    /// When its mode last changed.
+    pub(super) switched: Duration,
     /// When its power command may next be run.
     pub(super) power_due: Duration,
 }

@@ -35,6 +35,7 @@ struct Vmm {
     holder: String,
     has_vm: bool,
     has_died: bool,
+    is_owed_pages: bool,
     /// The VMM that it sends to, and how that stands.
     sent: Option<u64>,
     transfer: Transfer,
@@ -107,9 +108,13 @@ impl World {
             } else {
                 vmm.transfer.clone()
             };
-            report
-                .vmms
-                .insert(*number, VmmReport { revision, state, transfer, ..VmmReport::default() });
+            let stalled =
+                json!({ "state": "stalled", "segments": 1, "wanted": [], "placement": [] });
+            let memory = vmm.is_owed_pages.then(|| from_value(stalled).unwrap());
+            report.vmms.insert(
+                *number,
+                VmmReport { revision, state, transfer, memory, ..VmmReport::default() },
+            );
         }
         for holder in duties.grants.keys() {
             let mut owners = self.vmms.values().filter(|vmm| vmm.holder == *holder && vmm.has_vm);
@@ -259,6 +264,42 @@ fn late_reports_new_leaders_and_failed_migrations_cost_no_vm() {
 #[test]
 fn through_partitions_and_crashes_no_vm_runs_twice_and_all_come_back() {
     assert!((0..200).map(|seed| weather(seed, true)[1]).sum::<u64>() > 200);
+}
+
+/// A world whose first VM is being sent from one VMM to another, of which these are the numbers.
+fn in_migration(dice: &mut fastrand::Rng) -> (World, [u64; 2]) {
+    let mut world = World::new(dice);
+    while world.rack.migrate(&admin(), &name("vm", 1), None).is_err() {
+        world.step(dice);
+    }
+    loop {
+        (0..=HOSTS).for_each(|brick| world.beat(brick));
+        world.rack.tick(STEP);
+        if let Some((from, to)) = world.vmms.iter().find_map(|(from, vmm)| Some((*from, vmm.sent?)))
+        {
+            return (world, [from, to]);
+        }
+    }
+}
+
+#[test]
+fn a_vm_is_restarted_if_either_side_goes_while_pages_are_owed() {
+    for (side, is_cut_off) in [(0, false), (0, true), (1, false), (1, true)] {
+        let (mut world, numbers) = in_migration(&mut fastrand::Rng::with_seed(1));
+        for (number, has_vm) in numbers.into_iter().zip([false, true]) {
+            let vmm = world.vmms.get_mut(&number).unwrap();
+            (vmm.has_vm, vmm.transfer, vmm.is_owed_pages) = (has_vm, Transfer::Active, has_vm);
+        }
+        let victim = world.vmms.get_mut(&numbers[side]).unwrap();
+        (victim.has_vm, victim.has_died, world.is_cut_off[victim.host]) = (false, true, is_cut_off);
+        let is_cut_off = world.is_cut_off;
+        for _ in 0..200 {
+            (0..=HOSTS).filter(|brick| !is_cut_off[*brick]).for_each(|brick| world.beat(brick));
+            world.rack.tick(STEP);
+        }
+        let vm = world.rack.describe_vm(&admin(), &name("vm", 1)).unwrap();
+        assert_eq!((vm.state, vm.restarts), (VmState::Running, 1), "side {side}: {vm:?}");
+    }
 }
 
 #[test]

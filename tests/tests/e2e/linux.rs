@@ -16,7 +16,7 @@ use tests::{Outcome, assert_empty, assert_refused, in_lab, size, text_of};
 use vmm::Mode;
 
 /// What a healthy kernel never logs.
-const COMPLAINTS: &str =
+pub(crate) const COMPLAINTS: &str =
     "soft lockup|stall|BUG|Oops|hung|I/O error|ACPI (BIOS )?(Error|Warning)|unchecked MSR";
 
 pub(crate) fn sh(script: &str) -> Outcome<String> {

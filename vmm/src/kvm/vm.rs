@@ -44,6 +44,8 @@ pub(crate) struct Vm {
     /// The first one that nobody has acted on.
     pub(crate) stop: Mutex<Option<Stop>>,
     on_stop: Box<dyn Fn() + Send + Sync>,
+    /// Devices may share a line, and a pulse within another would make no edge.
+    pulsing: Mutex<()>,
 }
 
 impl Vm {
@@ -69,6 +71,7 @@ impl Vm {
             slots,
             stop: Mutex::new(None),
             on_stop: Box::new(on_stop),
+            pulsing: Mutex::default(),
         };
         vm.prepare_dirty_log()?;
         // Before the interrupt controllers, after which each change to the slots takes far longer.
@@ -167,6 +170,11 @@ impl Vm {
 impl Chipset for Vm {
     fn set_irq(&self, line: u32, raised: bool) {
         let _ = self.fd.set_irq_line(line, raised);
+    }
+
+    fn pulse_irq(&self, line: u32) {
+        let _alone = self.pulsing.lock();
+        [true, false].into_iter().for_each(|raised| self.set_irq(line, raised));
     }
 
     fn send_msi(&self, address: u64, data: u32) {

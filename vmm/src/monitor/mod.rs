@@ -24,8 +24,8 @@ use crate::notice::Observers;
 use crate::snapshot::Snapshot;
 use crate::x86::BootImages;
 use crate::{
-    Error, Exit, MemoryReport, MemoryState, MigrationReport, MigrationRequest, Notice, OnReboot,
-    Overrides, RemoteMemory, RemoteMemoryChange, Result, VmConfig,
+    Error, Exit, MemoryReport, MemoryState, MigrationReport, MigrationRequest, MigrationStatus,
+    Notice, OnReboot, Overrides, Phase, RemoteMemory, RemoteMemoryChange, Result, VmConfig,
 };
 
 /// Keeps a guest that crashes at once from keeping the host busy, and from filling its log.
@@ -216,7 +216,10 @@ impl Vmm {
 
     /// Stops the vCPUs and devices. The guest's clocks go on.
     pub fn pause(&self) -> Result<()> {
-        let _turn = self.core.turn("a pause")?;
+        // A drain leaves the vCPUs alone, and lasts for as long as its source is cut off.
+        let MigrationReport { status, phase, .. } = self.migration();
+        let is_draining = (status, phase) == (MigrationStatus::Active, Some(Phase::Drain));
+        let _turn = (!is_draining).then(|| self.core.turn("a pause")).transpose()?;
         self.core.machine()?.pause();
         Ok(())
     }

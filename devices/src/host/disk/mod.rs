@@ -9,7 +9,7 @@ mod tests;
 use std::io;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -96,6 +96,8 @@ pub struct Disk {
     /// Changes so far, and how many of them are durable.
     changes: AtomicU64,
     flushed: AtomicU64,
+    /// Whether a flush of our own has failed. Lost writes are reported only once, and the guest must hear.
+    owes_error: AtomicBool,
 }
 
 impl Disk {
@@ -120,7 +122,14 @@ impl Disk {
             })
         };
         let storage = open().map_err(HostError::disk(path))?;
-        Ok(Self { storage, path: path.to_owned(), read_only, changes: 0.into(), flushed: 0.into() })
+        Ok(Self {
+            storage,
+            path: path.to_owned(),
+            read_only,
+            changes: 0.into(),
+            flushed: 0.into(),
+            owes_error: false.into(),
+        })
     }
 
     /// Whether `path` is a URL, and not the name of a file.
@@ -162,7 +171,8 @@ impl Disk {
 
     /// Makes what has been written visible to other hosts that share the disk.
     pub fn publish(&self) -> Result<(), HostError> {
-        self.flush().map_err(HostError::disk(&self.path))
+        let outcome = self.flush().inspect_err(|_| self.owes_error.store(true, Ordering::SeqCst));
+        outcome.map_err(HostError::disk(&self.path))
     }
 
     /// Forgets what this host has cached of the disk, which another host may have changed.
@@ -207,6 +217,11 @@ impl Disk {
     }
 
     pub(crate) fn flush(&self) -> io::Result<()> {
+        if self.owes_error.swap(false, Ordering::SeqCst) {
+            return Err(io::Error::other(
+                "writes may have been lost, and the guest has yet to be told",
+            ));
+        }
         // Counted first: a write that races the call is left for the next.
         let changes = self.changes.load(Ordering::SeqCst);
         if changes > self.flushed.load(Ordering::SeqCst) {

@@ -5,9 +5,8 @@
 
 use std::collections::HashMap;
 use std::io::{self, Read, Write};
-use std::net::{Shutdown, TcpStream, ToSocketAddrs};
+use std::net::{Shutdown, ToSocketAddrs};
 use std::ops::Range;
-use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, mpsc};
@@ -16,13 +15,14 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use percent_encoding::percent_decode_str;
-use socket2::Socket;
+use socket2::{SockAddr, Socket, TcpKeepalive, Type};
 use url::Url;
 
 use super::Storage;
 
 const DEFAULT_PORT: u16 = 10809;
 const MAX_OPTION_REPLY: u32 = 8192;
+const PROBE: Duration = Duration::from_secs(10);
 const RETRY: Duration = Duration::from_millis(100);
 
 const OPTION_MAGIC: [u8; 8] = *b"IHAVEOPT";
@@ -111,8 +111,13 @@ pub(super) fn handshake(mut stream: impl Read + Write, name: &[u8]) -> io::Resul
     Err(malformed())
 }
 
-/// The bytes that a request reads, and where its outcome goes.
-type Waiter = (usize, mpsc::Sender<io::Result<Vec<u8>>>);
+struct Waiter {
+    /// Of the data that follows the reply.
+    size: usize,
+    outcome: mpsc::Sender<io::Result<Vec<u8>>>,
+    is_change: bool,
+    is_overdue: bool,
+}
 
 struct Connection {
     socket: Socket,
@@ -128,7 +133,8 @@ impl Connection {
         let [magic, error] = [take(stream)?, take(stream)?].map(u32::from_be_bytes);
         let cookie = u64::from_be_bytes(take(stream)?);
         let waiter = self.waiters.lock().as_mut().and_then(|waiters| waiters.remove(&cookie));
-        let (size, outcome) = waiter.filter(|_| magic == REPLY_MAGIC).ok_or_else(malformed)?;
+        let Waiter { size, outcome, .. } =
+            waiter.filter(|_| magic == REPLY_MAGIC).ok_or_else(malformed)?;
         let mut data = vec![0; if error == 0 { size } else { 0 }];
         stream.read_exact(&mut data)?;
         let refusal = || io::Error::other(format!("the server answers with error {error}"));
@@ -141,12 +147,27 @@ impl Connection {
         *self.waiters.lock() = None;
     }
 
+    /// A change that the server has been sent may still be made, however late, and over a newer one. So
+    /// a connection that has any is kept until they are answered, or until the server ends it.
+    fn give_up(&self) {
+        let mut waiters = self.waiters.lock();
+        let changes = waiters.iter_mut().flat_map(HashMap::values_mut).filter(|it| it.is_change);
+        if changes.map(|waiter| waiter.is_overdue = true).count() == 0 {
+            drop(waiters);
+            self.end();
+        }
+    }
+
     /// `None` if the connection has ended, or has been silent for `timeout`.
     fn ask(&self, request: &Request, timeout: Duration) -> Option<io::Result<Vec<u8>>> {
         let ((sender, outcome), mut cookie) = (mpsc::channel(), self.sending.lock());
         *cookie += 1;
         let size = if request.command == command::READ { request.size as usize } else { 0 };
-        self.waiters.lock().as_mut()?.insert(*cookie, (size, sender));
+        let waiter =
+            Waiter { size, outcome: sender, is_change: request.is_change(), is_overdue: false };
+        let is_sound =
+            |waiters: &&mut HashMap<_, Waiter>| !waiters.values().any(|it| it.is_overdue);
+        self.waiters.lock().as_mut().filter(is_sound)?.insert(*cookie, waiter);
         let [magic, command, size] =
             [REQUEST_MAGIC, request.command, request.size].map(u32::to_be_bytes);
         let header =
@@ -154,10 +175,14 @@ impl Connection {
         let sent = (&self.socket)
             .write_all(&header.concat())
             .and_then(|()| (&self.socket).write_all(request.data));
-        // Nothing may follow half a request.
-        sent.inspect_err(|_| self.end()).ok()?;
+        if sent.is_err() {
+            // Nothing may follow half a request.
+            let _ = self.socket.shutdown(Shutdown::Write);
+            self.give_up();
+            return None;
+        }
         drop(cookie);
-        outcome.recv_timeout(timeout).inspect_err(|_| self.end()).ok()
+        outcome.recv_timeout(timeout).inspect_err(|_| self.give_up()).ok()
     }
 }
 
@@ -166,6 +191,12 @@ struct Request<'a> {
     offset: u64,
     size: u32,
     data: &'a [u8],
+}
+
+impl Request<'_> {
+    fn is_change(&self) -> bool {
+        !matches!(self.command, command::READ | command::FLUSH)
+    }
 }
 
 pub(super) struct Nbd {
@@ -181,33 +212,36 @@ pub(super) struct Nbd {
 }
 
 fn dial(url: &Url, timeout: Duration) -> io::Result<Socket> {
-    match (url.scheme(), url.host_str()) {
-        ("nbd", Some(host)) => {
-            let addresses =
-                format!("{host}:{}", url.port().unwrap_or(DEFAULT_PORT)).to_socket_addrs()?;
-            let attempts = addresses.map(|address| TcpStream::connect_timeout(&address, timeout));
-            let mut last = Err(io::ErrorKind::AddrNotAvailable.into());
-            for attempt in attempts {
-                last = attempt.and_then(|stream| stream.set_nodelay(true).map(|()| stream.into()));
-                if last.is_ok() {
-                    break;
-                }
-            }
-            last
+    let path = url.query_pairs().find(|(key, _)| key == "socket");
+    let addresses = match (url.scheme(), url.host_str(), path) {
+        ("nbd", Some(host), _) => {
+            let address = format!("{host}:{}", url.port().unwrap_or(DEFAULT_PORT));
+            address.to_socket_addrs()?.map(SockAddr::from).collect()
         }
-        ("nbd+unix", _) if url.query_pairs().any(|(key, _)| key == "socket") => {
-            let mut paths = url.query_pairs().filter(|(key, _)| key == "socket");
-            Ok(UnixStream::connect(&*paths.next().expect("it has one").1)?.into())
+        ("nbd+unix", _, Some((_, path))) => vec![SockAddr::unix(&*path)?],
+        _ => {
+            return Err(io::Error::other(
+                "write nbd://HOST[:PORT]/EXPORT or nbd+unix:///EXPORT?socket=PATH; there is no TLS",
+            ));
         }
-        _ => Err(io::Error::other(
-            "write nbd://HOST[:PORT]/EXPORT or nbd+unix:///EXPORT?socket=PATH; there is no TLS",
-        )),
-    }
+    };
+    let connect = |address: &SockAddr| {
+        let socket = Socket::new(address.domain(), Type::STREAM, None)?;
+        // Linux applies the second to connecting too.
+        socket.set_read_timeout(Some(timeout)).and(socket.set_write_timeout(Some(timeout)))?;
+        if !address.is_unix() {
+            // Only that ends a connection that is kept for a server which has died.
+            let probes = TcpKeepalive::new().with_time(PROBE).with_interval(PROBE);
+            socket.set_tcp_nodelay(true).and(socket.set_tcp_keepalive(&probes))?;
+        }
+        socket.connect(address).map(|()| socket)
+    };
+    let none = Err(io::ErrorKind::AddrNotAvailable.into());
+    addresses.iter().fold(none, |outcome, address| outcome.or_else(|_| connect(address)))
 }
 
 fn establish(url: &Url, timeout: Duration) -> io::Result<(Arc<Connection>, u64, u16)> {
     let socket = dial(url, timeout)?;
-    socket.set_read_timeout(Some(timeout)).and(socket.set_write_timeout(Some(timeout)))?;
     let name = Vec::from_iter(percent_decode_str(url.path().strip_prefix('/').unwrap_or_default()));
     let (size, flags) = handshake(&socket, &name).map_err(|error| match error.kind() {
         io::ErrorKind::WouldBlock => io::Error::other(
@@ -244,7 +278,9 @@ impl Nbd {
     }
 
     fn connection(&self) -> io::Result<Arc<Connection>> {
-        let mut current = self.connection.lock();
+        // Those that wait for one attempt do not each make another.
+        let mut current =
+            self.connection.try_lock_for(self.timeout).ok_or(io::ErrorKind::TimedOut)?;
         if current.waiters.lock().is_none() {
             self.in_doubt.fetch_or(self.unflushed.load(Ordering::SeqCst), Ordering::SeqCst);
             let (connection, size, _) = establish(&self.url, self.timeout)?;
@@ -265,10 +301,7 @@ impl Nbd {
         loop {
             let failure = match self.connection().map(|it| it.ask(&request, self.timeout)) {
                 Ok(Some(outcome)) => {
-                    self.unflushed.fetch_or(
-                        !matches!(command, command::READ | command::FLUSH),
-                        Ordering::SeqCst,
-                    );
+                    self.unflushed.fetch_or(request.is_change(), Ordering::SeqCst);
                     return outcome;
                 }
                 Ok(None) => io::Error::other("the server is silent, or has hung up"),

@@ -163,7 +163,8 @@ impl Storage for Chain {
         if unmap {
             self.alone(|image| image.discard_to_zero(bytes.start, size))
         } else {
-            self.with(|image| image.write_zeroes(bytes.start, size))
+            // It may find the rest of a cluster zeros, and then mark all of it so.
+            self.alone(|image| image.write_zeroes(bytes.start, size))
         }
     }
 

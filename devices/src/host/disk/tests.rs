@@ -172,10 +172,42 @@ fn an_export_survives_its_server_s_restart_and_admits_what_may_have_been_lost() 
     disk.write(0, &[1; 512]).unwrap();
     drop(server);
     let _server = folder.serve("top.qcow2");
+    // Neither our own flush nor another uses the error up.
+    assert!(disk.publish().is_err() && disk.publish().is_err());
     assert!(disk.flush().unwrap_err().to_string().contains("may have been lost"));
     disk.flush().unwrap();
     let other = url.to_string_lossy().replace("a%20disk", "other");
     assert!(open(Path::new(&other)).err().unwrap().to_string().contains("not present"));
+}
+
+#[test]
+fn a_write_that_has_timed_out_keeps_all_later_ones_back_until_it_is_answered() {
+    let folder = Folder::new();
+    let (_, (server, url)) = (folder.chain(), folder.serve("top.qcow2"));
+    let disk = Disk::open(&url, DiskFormat::Raw, false, Duration::from_secs(1)).unwrap();
+    let (pid, mut found) = (server.0.id(), [0; 512]);
+    folder.run(&format!(
+        "kill -STOP {pid}; while grep -q '^State:.[RSD]' /proc/{pid}/task/*/status; do :; done"
+    ));
+    assert!(disk.write(0, &[1; 512]).is_err() && disk.write(0, &[2; 512]).is_err());
+    folder.run(&format!("kill -CONT {pid}"));
+    crate::rig::eventually(|| disk.read(0, &mut found).is_ok());
+    assert_eq!(found, [1; 512]);
+}
+
+#[test]
+fn zeroing_part_of_a_cluster_spares_a_write_to_the_rest() {
+    let folder = Folder::new();
+    folder.run("qemu-img create -q -f qcow2 empty.qcow2 64M");
+    let (disk, mut found) = (folder.open("empty.qcow2", false).unwrap(), [0; 4096]);
+    for start in (0..64 << 20).step_by(64 << 10) {
+        std::thread::scope(|scope| {
+            scope.spawn(|| disk.zero(start + 4096..start + 8192, false).unwrap());
+            scope.spawn(|| disk.write(start, &[1; 4096]).unwrap());
+        });
+        disk.read(start, &mut found).unwrap();
+        assert!(found == [1; 4096], "at {start}");
+    }
 }
 
 #[test]

@@ -77,6 +77,13 @@ fn each_token_can_do_what_its_role_allows_and_no_more() -> Outcome {
         ] {
             assert_refused(rack.run_as(who, command), &["exit status: 1", cause]);
         }
+        let disguised = r#"'{"name":"a","kernel":"red/k","guaranteed_mib":8,"disks":[{"path":"red/d","format":"qcow2"}]}'"#;
+        assert!(
+            rack.curl(&format!(
+                "-H \"Authorization: Bearer $(cat red.token)\" -d {disguised} {url}/v1/vms"
+            ))?
+            .contains("only an admin")
+        );
         rack.run("token revoke red")?;
         assert_refused(rack.run_as("red", "list"), &["send a valid token"]);
 

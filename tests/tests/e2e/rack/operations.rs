@@ -29,7 +29,7 @@ fn refuses_by_name(rack: &TestRack) {
         ("--memory 16M --cpus 5", "out of vCPUs: it needs 5, and no compute brick has more than 4"),
         ("--memory 3G", "out of pooled memory: it needs 3072 MiB"),
         ("--memory 16M --replicas 3", "out of trays"),
-        ("--memory 16M --cache 2G", "out of host memory"),
+        ("--memory 1G --cache 2G", "out of host memory"),
         ("--memory 16M --bridge none", "bridges none"),
         ("--memory 16M --max-memory 8M", "max_mib must be at least"),
     ] {
