@@ -8,6 +8,7 @@
 //! | `status`, `top`, `migrate`, `resize` | Acting on a VMM |
 //! | `rack` | Being a part of a rack, and commanding one |
 //! | `doctor`, `demo`, `guests` | What this host can do, showing it, and images and the lab |
+//! | `manual` | Man pages and completions |
 //! | `bench` | The benchmarks |
 //! | `units`, `signals`, `table` | Sizes as people type them, signals to stop, and tables |
 
@@ -20,6 +21,7 @@ mod doctor;
 mod guests;
 mod idle;
 mod isolation;
+mod manual;
 mod migrate;
 mod placement;
 mod private_brick;
@@ -88,6 +90,8 @@ enum Command {
     Image(guests::Image),
     /// Run a command on an emulated host with hardware virtualisation
     Lab(guests::InLab),
+    /// Write the man pages, and completions for bash, zsh and fish
+    Manual(manual::Arguments),
     #[command(hide = true)]
     PrivateBrick(private_brick::Arguments),
 }
@@ -117,6 +121,7 @@ fn dispatch(Arguments { api_sock, idle, command }: Arguments) -> Result<ExitCode
             wrong_call(ErrorKind::ArgumentConflict, "`qemu` must be the first word")
         }
         Some(Command::Rack(rack)) => rack.run()?,
+        Some(Command::Manual(manual)) => manual.run(Arguments::command())?,
         Some(Command::Doctor) => doctor::run()?,
         Some(Command::Demo) => demo::run()?,
         Some(Command::Bench(benchmark)) => benchmark.run()?,

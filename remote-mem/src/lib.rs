@@ -2,6 +2,7 @@
 //!
 //! A [`Lease`] reserves segments on some [`Brick`]s. A [`Pager`] then backs a [`Region`] with
 //! them: the program uses the region as ordinary memory, and always reads what it last wrote.
+//! `examples/outgrow.rs` does all of that in a page.
 //!
 //! | Module | Job |
 //! |---|---|

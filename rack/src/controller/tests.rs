@@ -7,7 +7,7 @@ use serde_json::{from_value, json};
 
 use super::records::Records;
 use super::*;
-use crate::messages::{Duties, Heartbeat, Loan, Report, Task, Transfer, VmmReport, VmmState};
+use crate::messages::{Duties, Heartbeat, Load, Loan, Report, Task, Transfer, VmmReport, VmmState};
 use crate::{Name, Project, Role, TokenSpec, VmState};
 
 const STEP: Duration = Duration::from_millis(500);
@@ -110,10 +110,11 @@ impl World {
             };
             let stalled =
                 json!({ "state": "stalled", "segments": 1, "wanted": [], "placement": [] });
+            let load = Load { busy_cores: f64::from(vmm.has_vm), ..Load::default() };
             let memory = vmm.is_owed_pages.then(|| from_value(stalled).unwrap());
             report.vmms.insert(
                 *number,
-                VmmReport { revision, state, transfer, memory, ..VmmReport::default() },
+                VmmReport { revision, state, transfer, memory, load, ..VmmReport::default() },
             );
         }
         for holder in duties.grants.keys() {
@@ -300,6 +301,30 @@ fn a_vm_is_restarted_if_either_side_goes_while_pages_are_owed() {
         let vm = world.rack.describe_vm(&admin(), &name("vm", 1)).unwrap();
         assert_eq!((vm.state, vm.restarts), (VmState::Running, 1), "side {side}: {vm:?}");
     }
+}
+
+#[test]
+fn a_host_that_is_too_busy_sheds_vms_by_itself_and_then_all_is_calm() {
+    let mut dice = fastrand::Rng::with_seed(2);
+    let mut world = World::new(&mut dice);
+    let hosts = |world: &World| {
+        Vec::from_iter(world.rack.describe_vms(&admin()).into_iter().map(|vm| vm.host))
+    };
+    while hosts(&world) != vec![Some(name("brick", 0)); VMS] {
+        (0..VMS).for_each(|vm| {
+            _ = world.rack.migrate(&admin(), &name("vm", vm), Some(&name("brick", 0)))
+        });
+        world.step(&mut dice);
+    }
+    world.rack.settings.rebalance_above = Some(0.8);
+    let [balanced, later] = [(); 2].map(|()| {
+        (0..600).for_each(|_| world.step(&mut dice));
+        hosts(&world)
+    });
+    assert!(
+        BTreeSet::from_iter(&balanced).len() == HOSTS && later == balanced,
+        "{balanced:?}, {later:?}"
+    );
 }
 
 #[test]

@@ -10,6 +10,7 @@ mod firecracker;
 mod life_cycle;
 mod linux;
 mod migration;
+mod package;
 mod paging;
 mod qemu;
 mod rack;

@@ -102,8 +102,11 @@ fn each_token_can_do_what_its_role_allows_and_no_more() -> Outcome {
                 .contains("unknown field `colour`")
         );
 
-        rack.restart("controller1")?;
-        tests::eventually("it leads again", || Ok(rack.leader().is_ok()))?;
+        fs::copy(rack.folder.join("admin.token"), rack.folder.join("lost.token"))?;
+        rack.processes.remove("controller1");
+        rack.urls.clear();
+        rack.start_controller("127.0.0.1", "--reset-tokens")?;
+        assert_refused(rack.run_as("lost", "list"), &["send a valid token"]);
         let audit = rack.run("audit")?;
         let has = |words: [&str; 3]| {
             audit.lines().any(|line| words.iter().all(|word| line.contains(word)))

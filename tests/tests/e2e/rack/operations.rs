@@ -116,6 +116,33 @@ fn rearranges(rack: &mut TestRack) -> Outcome {
     rack.verify("a")
 }
 
+/// A silent host could still write to a disk, so its VM is restarted only once it has been powered off.
+fn restarts_a_vm_with_a_disk(rack: &mut TestRack) -> Outcome {
+    fs::write(rack.folder.join("images/disk"), [0; 4096])?;
+    let host = if rack.vm("a")?.host.as_deref() == Some("c1") { "c2" } else { "c1" };
+    let mut pids = Vec::new();
+    for (name, options) in [("writer", "--disk disk"), ("once", "--restart never")] {
+        rack.run(&format!("create {name} {PROBE} --memory 16M {options}"))?;
+        if rack.vm(name)?.host.as_deref() != Some(host) {
+            rack.run(&format!("migrate {name} --to {host}"))?;
+        }
+        pids.push(fs::read_to_string(rack.home(&rack.vm(name)?)?.join("pid"))?.trim().to_owned());
+    }
+    fs::remove_file(rack.folder.join("switched"))?;
+    rack.processes.remove(host);
+    sh(&format!("kill -9 {}", pids.join(" ")))?;
+    rack.await_vm("writer", |vm| vm.state == VmState::Running && vm.restarts == 1)?;
+    assert_eq!(fs::read_to_string(rack.folder.join("switched"))?, format!("off {host}\n"));
+    assert_eq!(
+        rack.await_state("once", VmState::Failed)?.cause,
+        Some(format!("it was lost with {host}"))
+    );
+    rack.run(&format!("power-on {host} --no-wait"))?;
+    rack.restart(host)?;
+    rack.await_brick(host, BrickState::Up)?;
+    Ok(rack.run("delete writer").and(rack.run("delete once")).map(drop)?)
+}
+
 fn shares_a_quota(rack: &TestRack) -> Outcome {
     rack.run("project set small --memory 1G --cpus 2")?;
     let create = |name, memory| {
@@ -156,12 +183,14 @@ fn suite(site: Site, has_etcd: bool) -> Outcome {
     assert_refused(stranger.map(drop), &["0 MiB free"]);
     outlives_its_daemons(&mut rack)?;
     rearranges(&mut rack)?;
+    restarts_a_vm_with_a_disk(&mut rack)?;
     shares_a_quota(&rack)?;
 
     assert_eq!(rack.run("drain m1")?, "m1 is drained\n");
     assert_refused(rack.run("remove m1"), &["still runs"]);
     rack.processes.remove("m1");
-    eventually("it can be removed", || Ok(rack.run("remove m1").is_ok()))?;
+    rack.await_brick("m1", BrickState::Silent)?;
+    rack.run("declare-dead m1").and(rack.run("remove m1"))?;
     rack.verify("a")?;
     rack.run("delete a")?;
     eventually("nothing is left", || {
