@@ -22,10 +22,11 @@ function setToken(token) {
 }
 
 async function call(method, route) {
-  const reply = await fetch(`v1/${route}`, { method, headers: { Authorization: `Bearer ${sessionStorage.token}` } });
+  const { token } = sessionStorage;
+  const reply = await fetch(`v1/${route}`, { method, headers: { Authorization: `Bearer ${token}` } });
   const body = await reply.json().catch(() => null);
   if (reply.status === 401) {
-    setToken(null);
+    if (token === sessionStorage.token) setToken(null);
     throw new Error("That token is not valid.");
   }
   if (!reply.ok) throw new Error(body?.fault_message ?? reply.statusText);

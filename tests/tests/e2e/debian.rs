@@ -55,10 +55,10 @@ fn redis_holds_more_than_the_cache_and_keeps_it_across_a_migration() -> Outcome 
             let (brick, mut hosts, start) =
                 (site.brick(Transport::Unix, 1024)?, two_hosts(&site)?, Instant::now());
             let done = |step| println!("{step} after {:.0?}", start.elapsed());
-            let vm = &mut hosts[0];
+            let (vm, vcpus) = (&mut hosts[0], size(1, 2));
             let boot = json!({ "kernel_image_path": guest.bzimage, "initrd_path": guest.initrd, "boot_args": "console=ttyS0 quiet" });
             vm.api.put("/boot-source", boot)?;
-            vm.api.put("/machine-config", json!({ "vcpu_count": 2, "mem_size_mib": 1024 }))?;
+            vm.api.put("/machine-config", json!({ "vcpu_count": vcpus, "mem_size_mib": 1024 }))?;
             vm.api.put(
                 "/drives/root",
                 json!({ "drive_id": "root", "path_on_host": "/dev/vda", "is_root_device": true }),
@@ -71,7 +71,11 @@ fn redis_holds_more_than_the_cache_and_keeps_it_across_a_migration() -> Outcome 
             vm.act("InstanceStart")?;
             vm.console.set_patience(Duration::from_secs(900));
             vm.console.expect(DebianGuest::PROMPT)?;
-            assert!(vm.console.shell("echo $(nproc) $(cat /proc/1/comm)")?.ends_with("2 systemd"));
+            assert!(
+                vm.console
+                    .shell("echo $(nproc) $(cat /proc/1/comm)")?
+                    .ends_with(&format!("{vcpus} systemd"))
+            );
             vm.console.shell("card=$(basename /sys/class/net/e*); ip addr add 10.0.0.2/24 dev $card; ip link set $card up")?;
             vm.console.shell("systemctl start redis-server && redis-cli config set protected-mode no bind 0.0.0.0 save ''")?;
             done("booted");

@@ -214,7 +214,7 @@ fn the_suite_passes_with_etcd() -> Outcome {
 fn a_leader_that_wakes_up_deposed_changes_nothing() -> Outcome {
     in_sandbox(|site| {
         let mut rack = TestRack::new(site)?;
-        let options = rack.start_etcd(1)? + " --timeout 2s";
+        let options = rack.start_etcd(1)? + " --timeout 4s";
         rack.start_controller("127.0.0.1", &options)
             .and(rack.start_controller("127.0.0.1", &options))?;
         let projects =

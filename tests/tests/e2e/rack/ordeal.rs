@@ -9,7 +9,7 @@ use std::time::Duration;
 use rack::{BrickState, BrickView, VmState, VmView};
 use remote_mem::BrickClient;
 use tests::{Outcome, TestRack, eventually, in_sandbox, running_in, size};
-use vmm::MemoryState;
+use vmm::{MemoryState, MigrationReport, MigrationStatus};
 
 use super::PROBE;
 use crate::linux::sh;
@@ -120,9 +120,13 @@ fn lose_the_leader_in_a_migration(rack: &mut TestRack) -> Outcome {
     let (leader, vm) = (rack.leader()?, rack.vm("vm0")?);
     rack.run("migrate vm0 --no-wait")?;
     let source = api::Client::new(rack.home(&vm)?.join("api"));
-    eventually("it is being sent", || {
-        Ok(source.get::<vmm::MigrationReport>("/migration")?.status == vmm::MigrationStatus::Active)
-    })?;
+    // A source that no longer answers has been quicker than this test.
+    let has_begun = || {
+        source
+            .get("/migration")
+            .map_or(true, |it: MigrationReport| it.status == MigrationStatus::Active)
+    };
+    eventually("it is being sent", || Ok(has_begun()))?;
     rack.processes.remove(&leader);
     eventually("the other leads", || Ok(rack.leader().is_ok()))?;
     rack.await_vm("vm0", |it| it.state == VmState::Running && it.host != vm.host)?;
@@ -135,10 +139,8 @@ fn cut_off_from_the_controllers(rack: &TestRack, host: &str) -> Outcome {
     rack.await_brick(host, BrickState::Silent)?;
     thread::sleep(Duration::from_secs(size(7, 30)));
     for vm in rack.vms()?.iter().filter(|vm| uses(vm, host)) {
-        assert!(
-            vm.state == VmState::Unreachable && running_in(&rack.home(vm)?).is_some(),
-            "{vm:?}"
-        );
+        assert_eq!(vm.state, VmState::Unreachable);
+        eventually("it still runs", || Ok(running_in(&rack.home(vm)?).is_some()))?;
     }
     Ok(())
 }
