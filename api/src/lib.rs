@@ -3,6 +3,7 @@
 //! | Module | Job |
 //! |---|---|
 //! | `server` | The REST socket: listens, and puts the routes and their specification together |
+//! | `http` | Connections and their limits, which the rack's API uses too |
 //! | `exchange` | Reads bodies, runs commands, and reports errors as Firecracker does |
 //! | `routes` | One module for each group of routes, with its bodies |
 //! | `metrics` | `GET /metrics`, of a VMM and of a brick |
@@ -14,6 +15,8 @@
 
 mod client;
 mod exchange;
+#[doc(hidden)]
+pub mod http;
 mod logging;
 mod metrics;
 mod metrics_file;

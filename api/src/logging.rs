@@ -60,9 +60,7 @@ impl Log for Sink {
         let state = STATE.read();
         let Some(State { file, settings, id, .. }) = state.as_ref() else {
             drop(state);
-            return drop(
-                io::stderr().write_all(format!("brickvm: {}\n", record.args()).as_bytes()),
-            );
+            return sink::to_stderr(&format!("brickvm: {}\n", record.args()));
         };
         let origin =
             || format!(":{}:{}", record.file().unwrap_or_default(), record.line().unwrap_or(0));
@@ -79,10 +77,10 @@ impl Log for Sink {
             record.args(),
         );
         // A log that cannot be written is no reason to stop a guest.
-        let _ = match file.as_ref() {
-            Some(mut file) => file.write_all(line.as_bytes()),
-            None => io::stderr().write_all(line.as_bytes()),
-        };
+        match file.as_ref() {
+            Some(mut file) => drop(file.write_all(line.as_bytes())),
+            None => sink::to_stderr(&line),
+        }
     }
 
     fn flush(&self) {}

@@ -3,8 +3,10 @@
 use std::io;
 use std::os::fd::OwnedFd;
 use std::path::{self, Path};
+use std::pin::Pin;
 use std::sync::Arc;
 use std::thread;
+use std::time::Duration;
 
 use axum::extract::DefaultBodyLimit;
 use axum::http::{Method, StatusCode, Uri};
@@ -18,7 +20,10 @@ use utoipa_axum::router::OpenApiRouter;
 use vmm::Vmm;
 
 use crate::exchange::{Fault, MAX_BODY};
-use crate::{metrics, routes};
+use crate::{http, metrics, routes};
+
+const MAX_CONNECTIONS: usize = 256;
+const PATIENCE: Duration = Duration::from_secs(20);
 
 /// Why the API cannot be served.
 #[derive(Debug, thiserror::Error)]
@@ -71,11 +76,23 @@ impl Server {
             .thread_name("api")
             .build()?;
         let (socket, entered) = (OwnedFd::from(socket), runtime.enter());
-        let serve = if matches!(self.listener.endpoint(), Endpoint::Unix(_)) {
-            axum::serve(UnixListener::from_std(socket.into())?, router).into_future()
-        } else {
-            axum::serve(TcpListener::from_std(socket.into())?, router).into_future()
-        };
+        let serve: Pin<Box<dyn Future<Output = ()> + Send>> =
+            if matches!(self.listener.endpoint(), Endpoint::Unix(_)) {
+                // Only its owner gets in, whose clients keep a connection for as long as they like.
+                let converse = move |stream| http::converse(stream, router.clone(), None);
+                Box::pin(http::accept(
+                    UnixListener::from_std(socket.into())?,
+                    MAX_CONNECTIONS,
+                    converse,
+                ))
+            } else {
+                let converse = move |stream| http::converse(stream, router.clone(), Some(PATIENCE));
+                Box::pin(http::accept(
+                    TcpListener::from_std(socket.into())?,
+                    MAX_CONNECTIONS,
+                    converse,
+                ))
+            };
         drop(entered);
         thread::Builder::new().name("api".into()).spawn(move || runtime.block_on(serve))?;
         Ok(())

@@ -6,7 +6,7 @@ use std::os::fd::{AsRawFd, RawFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use devices::{Description, Kick, Request, Served, State, StateError, VirtioDevice};
+use devices::{Description, Kick, Request, Role, Served, State, StateError, VirtioDevice};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use virtio_bindings::virtio_ids::VIRTIO_ID_MEM;
@@ -216,6 +216,8 @@ impl VirtioDevice for Device {
     fn describe(&self) -> Description {
         Description {
             name: "virtio-mem",
+            // It talks to bricks, and maps RAM.
+            role: Role::Monitor,
             id: VIRTIO_ID_MEM,
             features: F_UNPLUGGED_INACCESSIBLE,
             queues: 1,

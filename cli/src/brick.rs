@@ -12,6 +12,7 @@ use remote_mem::net::{Endpoint, Listener};
 use remote_mem::{Brick, BrickClient, BrickSettings, LeaseId, RdmaChoice, SEGMENT_SIZE, Shaping};
 use serde_json::json;
 
+use crate::certificates::TlsOption;
 use crate::rack::Joining;
 use crate::signals::StopSignals;
 use crate::{table, units};
@@ -48,7 +49,9 @@ pub(crate) struct Arguments {
     /// Give up on a silent peer after so long
     #[arg(id = "peer-timeout", long = "timeout", global = true, value_name = "TIME", default_value = "10s", value_parser = units::timeout)]
     timeout: Duration,
-    /// Allow listening beyond loopback, with no authentication or encryption
+    #[command(flatten)]
+    tls: TlsOption,
+    /// Allow listening beyond loopback with no authentication or encryption: for metrics, and without --tls for VMMs
     #[arg(long)]
     insecure: bool,
     /// The URL at which a rack's VMMs reach it [default: the first of --listen]
@@ -64,16 +67,16 @@ pub(crate) struct Arguments {
 enum Request {
     /// List a brick's leases, and tell which are orphans
     List {
-        /// The brick
-        url: Endpoint,
+        #[command(flatten)]
+        brick: Asked,
         /// Print JSON
         #[arg(long)]
         json: bool,
     },
     /// Free the segments of orphans. Be sure that their VMMs are dead, and not just cut off
     Reclaim {
-        /// The brick
-        url: Endpoint,
+        #[command(flatten)]
+        brick: Asked,
         /// The leases, as `list` names them
         #[arg(required_unless_present = "all")]
         leases: Vec<LeaseId>,
@@ -81,6 +84,20 @@ enum Request {
         #[arg(long, conflicts_with = "leases")]
         all: bool,
     },
+}
+
+#[derive(Args)]
+struct Asked {
+    /// The brick
+    url: Endpoint,
+    #[command(flatten)]
+    tls: TlsOption,
+}
+
+impl Asked {
+    fn client(self, timeout: Duration) -> Result<BrickClient> {
+        Ok(BrickClient::new(self.url, timeout).with_tls(self.tls.load()?))
+    }
 }
 
 fn capacity(text: &str) -> Result<usize, String> {
@@ -99,9 +116,9 @@ impl Arguments {
     pub(crate) fn run(self) -> Result<()> {
         match self.request {
             None => self.serve(),
-            Some(Request::List { url, json }) => list(&BrickClient::new(url, self.timeout), json),
-            Some(Request::Reclaim { url, mut leases, all }) => {
-                let brick = BrickClient::new(url, self.timeout);
+            Some(Request::List { brick, json }) => list(&brick.client(self.timeout)?, json),
+            Some(Request::Reclaim { brick, mut leases, all }) => {
+                let brick = brick.client(self.timeout)?;
                 let orphans = brick
                     .status()?
                     .leases
@@ -125,9 +142,11 @@ impl Arguments {
         settings.rdma = self.rdma_device.unwrap_or_default();
         (settings.shaping.latency, settings.shaping.bandwidth) =
             (self.latency.unwrap_or_default(), self.bandwidth);
-        let membership = self.joining.membership("memory", self.insecure)?;
+        let tls = self.tls.load()?;
+        let membership = self.joining.membership("memory", tls.as_ref(), self.insecure)?;
         settings.needs_grants = membership.is_some();
-        let listeners = self.listen.iter().map(|url| Listener::bind(url, self.insecure));
+        let listeners =
+            self.listen.iter().map(|url| Listener::bind_with(url, tls.as_ref(), self.insecure));
         let brick = Arc::new(Brick::start(settings, listeners.collect::<Result<_, _>>()?)?);
         if let Some((membership, first)) = membership.zip(brick.endpoints().next()) {
             let url = self.advertise.unwrap_or(first.clone());

@@ -53,10 +53,16 @@ pub(crate) fn run() -> Result<()> {
         .resolve(None)
         .map(|port| format!("rdma:// bricks can be used, as through {port}"));
 
+    let landlock = confine::has_landlock().then_some("VMMs can be kept to their own files").ok_or(
+        "VMMs can reach all of their user's files; boot Linux 5.13 or later with landlock in lsm="
+            .into(),
+    );
+
     let findings = [
         ("KVM", kvm),
         ("userfaultfd", paging),
         ("hardware", hardware),
+        ("Landlock", landlock),
         ("taps", taps),
         ("RDMA", rdma.as_deref().map_err(ToString::to_string)),
         ("QEMU", qemu),

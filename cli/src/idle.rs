@@ -12,6 +12,7 @@ use vmm::Overrides;
 
 use crate::placement::Placement;
 use crate::private_brick;
+use crate::protection::Seccomp;
 use crate::serving::Common;
 
 /// Where Firecracker listens unless it is told, which its jailer relies on.
@@ -68,8 +69,8 @@ struct Reporting {
     /// The largest body of a request [default: 51200]
     #[arg(long, value_name = "BYTES")]
     http_api_max_payload_size: Option<usize>,
-    /// Run without seccomp filters, as brickvm does anyway
-    #[arg(long)]
+    /// The same as --seccomp off
+    #[arg(long, conflicts_with = "seccomp")]
     no_seccomp: bool,
     /// When the jailer started, on the monotonic clock
     #[arg(long, value_name = "US")]
@@ -134,6 +135,9 @@ impl Idle {
         let mut service = self.common.service((!self.no_api).then_some(socket));
         let logger = Some(self.reporting.logger()).filter(|logger| *logger != Logger::default());
         logger.map_or(Ok(()), |logger| logger.apply(&service.settings.id))?;
+        if self.reporting.no_seccomp {
+            service.protection.seccomp = Some(Seccomp::Off);
+        }
         service.max_body = self.reporting.http_api_max_payload_size;
         service.deferred = self.incoming.is_none().then(Overrides::default);
         let _brick = self.placement.apply(&mut service.settings, private_brick::ANY_SIZE)?;

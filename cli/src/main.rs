@@ -3,8 +3,9 @@
 //! | Module | Job |
 //! |---|---|
 //! | `run`, `idle`, `qemu` | The three ways to start a VMM: ours, Firecracker's and QEMU's |
-//! | `serving`, `terminal`, `placement`, `private_brick`, `isolation` | What they share |
+//! | `serving`, `terminal`, `placement`, `private_brick`, `isolation`, `protection` | What they share |
 //! | `brick` | Being a brick, and asking one |
+//! | `certificates` | Making a rack's, and naming a host's |
 //! | `status`, `top`, `migrate`, `resize` | Acting on a VMM |
 //! | `rack` | Being a part of a rack, and commanding one |
 //! | `doctor`, `demo`, `guests` | What this host can do, showing it, and images and the lab |
@@ -16,6 +17,7 @@
 
 mod bench;
 mod brick;
+mod certificates;
 mod demo;
 mod doctor;
 mod guests;
@@ -25,6 +27,7 @@ mod manual;
 mod migrate;
 mod placement;
 mod private_brick;
+mod protection;
 mod qemu;
 mod rack;
 mod resize;
@@ -79,6 +82,8 @@ enum Command {
     Resize(resize::Arguments),
     /// Run a rack of bricks, and its VMs
     Rack(rack::Arguments),
+    /// Make the certificates with which the hosts of a rack know each other
+    Certificates(certificates::Arguments),
     /// Tell what this host can do, and how to mend what it cannot
     Doctor,
     /// Boot Debian's kernel on a brick, fill its memory, move it, and check it
@@ -121,6 +126,7 @@ fn dispatch(Arguments { api_sock, idle, command }: Arguments) -> Result<ExitCode
             wrong_call(ErrorKind::ArgumentConflict, "`qemu` must be the first word")
         }
         Some(Command::Rack(rack)) => rack.run()?,
+        Some(Command::Certificates(certificates)) => certificates.run()?,
         Some(Command::Manual(manual)) => manual.run(Arguments::command())?,
         Some(Command::Doctor) => doctor::run()?,
         Some(Command::Demo) => demo::run()?,

@@ -7,7 +7,7 @@ use remote_mem::net::Endpoint;
 use vmm::{Access, RemoteMemory, Settings};
 
 use crate::private_brick::{self, PrivateBrick};
-use crate::units;
+use crate::units::{self, variable};
 
 #[derive(Args, Default, PartialEq)]
 #[command(next_help_heading = "Remote memory")]
@@ -38,17 +38,6 @@ pub(crate) struct Placement {
     /// Write changed pages back in the background once there are more than this [default: 32M]
     #[arg(long, value_name = "SIZE", value_parser = units::mebibytes)]
     max_dirty: Option<usize>,
-}
-
-/// The value of a variable, unless it is empty.
-fn variable<T, E: std::fmt::Display>(
-    name: &str,
-    parse: impl Fn(&str) -> Result<T, E>,
-) -> Result<Option<T>> {
-    let text = std::env::var_os(name).map(|text| text.to_string_lossy().trim().to_owned());
-    let parse =
-        |text: String| parse(&text).map_err(|cause| anyhow::anyhow!("{name}={text:?}: {cause}"));
-    text.filter(|text| !text.is_empty()).map(parse).transpose()
 }
 
 impl Placement {

@@ -10,10 +10,12 @@ use std::process::{Command, ExitCode, Stdio};
 
 use anyhow::{Context, Result};
 use api::qemu::{CommandLine, Origin};
+use clap::Parser;
 use nix::unistd::{dup2_stderr, dup2_stdout, setsid};
 
 use crate::placement::Placement;
 use crate::private_brick;
+use crate::protection::Protection;
 use crate::serving::Service;
 
 /// Set for the process that `-daemonize` leaves behind.
@@ -33,6 +35,7 @@ And these of its own:
   -object memory-backend-brick,id=ID,brick=URL[,brick=URL][,cache=SIZE][,replicas=N][,access=direct]
   --api-sock PATH
   --insecure
+  --tls DIR, --seccomp MODE, --allow PATH, --allow-read PATH, --no-landlock: see `brickvm --help`
 ";
 
 /// The arguments, if this process is to be QEMU.
@@ -98,6 +101,7 @@ pub(crate) fn run(words: Vec<OsString>) -> Result<ExitCode> {
         let _ = writeln!(io::stderr(), "brickvm: {error}");
         std::process::exit(2)
     });
+    let protection = Protection::parse_from([String::new()].iter().chain(&line.protection));
     if line.daemonize {
         if env::var_os(IS_DAEMON).is_none() {
             return daemonize();
@@ -113,6 +117,7 @@ pub(crate) fn run(words: Vec<OsString>) -> Result<ExitCode> {
     line.name.iter().for_each(|name| service.settings.id.clone_from(name));
     (service.settings.insecure, service.serial, service.monitors) =
         (line.insecure, line.serial.clone(), line.monitors.clone());
+    service.protection = protection;
     service.deferred = (line.origin == Origin::Deferred).then(|| line.overrides());
     let needs_place = line.origin == Origin::Boot && line.config.remote_memory.is_none();
     let _brick = needs_place

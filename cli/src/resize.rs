@@ -22,13 +22,13 @@ const GRACE: Duration = Duration::from_secs(2);
 pub(crate) struct Arguments {
     /// A size to hold the VM at; the command waits until the guest has it
     #[arg(group = "change", value_parser = units::mebibytes)]
-    size: Option<usize>,
+    pub(crate) size: Option<usize>,
     /// Let the size follow the guest's demand again
     #[arg(long, group = "change", conflicts_with = "size")]
-    automatic: bool,
-    /// A new maximum, no higher than the one that the VM started with
+    pub(crate) automatic: bool,
+    /// A new maximum: while the VM runs, at most the one that it started with
     #[arg(long, group = "change", value_name = "SIZE", value_parser = units::mebibytes)]
-    max_memory: Option<usize>,
+    pub(crate) max_memory: Option<usize>,
 }
 
 impl Arguments {

@@ -12,6 +12,7 @@ use clap::Args;
 use remote_mem::RdmaChoice;
 use vmm::{Console, Overrides, Settings, Vmm};
 
+use crate::protection::Protection;
 use crate::signals::StopSignals;
 use crate::terminal::RawTerminal;
 use crate::{isolation, units};
@@ -28,7 +29,7 @@ pub(crate) struct Common {
     /// Give up on a silent brick, VMM or disk server after so long [default: 10s]
     #[arg(long, value_name = "TIME", value_parser = units::timeout)]
     timeout: Option<Duration>,
-    /// Allow listening for migrations and QMP beyond loopback, with no authentication or encryption
+    /// Allow listening beyond loopback with no authentication or encryption: for QMP, and without --tls for migrations
     #[arg(long)]
     insecure: bool,
     /// The port for rdma:// bricks, as DEVICE[:PORT[:GID]] [default: the one on the route to each]
@@ -37,6 +38,8 @@ pub(crate) struct Common {
     /// Pause the guest while its memory is stalled or lost, even if it could run on in its cache
     #[arg(long)]
     pause_when_stalled: bool,
+    #[command(flatten)]
+    protection: Protection,
 }
 
 fn id(text: &str) -> Result<String, &'static str> {
@@ -54,6 +57,7 @@ impl Common {
             (self.insecure, self.rdma_device.clone().unwrap_or_default());
         (service.monitors, service.pauses_when_stalled) =
             (self.qmp.clone(), self.pause_when_stalled);
+        service.protection = self.protection.clone();
         service
     }
 }
@@ -67,6 +71,7 @@ pub(crate) struct Service<'a> {
     pub(crate) monitors: Vec<Chardev>,
     /// For the VM that QMP's `migrate-incoming` is to bring.
     pub(crate) deferred: Option<Overrides>,
+    pub(crate) protection: Protection,
     pauses_when_stalled: bool,
 }
 
@@ -79,12 +84,14 @@ impl<'a> Service<'a> {
             serial: Chardev::Stdio,
             monitors: Vec::new(),
             deferred: None,
+            protection: Protection::default(),
             pauses_when_stalled: false,
         }
     }
 
     /// Runs the VMM to its end. `begin` gives it its first commands.
-    pub(crate) fn run(self, begin: impl FnOnce(&Arc<Vmm>) -> Result<()>) -> Result<()> {
+    pub(crate) fn run(mut self, begin: impl FnOnce(&Arc<Vmm>) -> Result<()>) -> Result<()> {
+        self.settings.tls = self.protection.apply()?;
         // Before the signals are blocked, because either may wait for a client.
         let mut serial = self.serial.open(self.settings.insecure)?;
         let ports = self.monitors.iter().map(|monitor| monitor.open(self.settings.insecure));

@@ -12,8 +12,10 @@ impl StopSignals {
     /// Call it before any thread is started, so that all inherit the mask.
     pub(crate) fn block() -> Result<Self> {
         let stop = Signal::SIGTERM | Signal::SIGINT;
-        // With these blocked, a job in the background gets an error from its terminal and goes on.
-        (stop | Signal::SIGTTIN | Signal::SIGTTOU).thread_block()?;
+        // With these blocked, it gets an error from a terminal that is closed or not its own, or from a file
+        // that is at its limit, and goes on.
+        (stop | Signal::SIGHUP | Signal::SIGTTIN | Signal::SIGTTOU | Signal::SIGXFSZ)
+            .thread_block()?;
         Ok(Self(stop))
     }
 

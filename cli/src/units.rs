@@ -64,6 +64,17 @@ where
     PossibleValuesParser::new(words).try_map(|word| serde_json::from_value(word.into()))
 }
 
+/// The value of a variable, unless it is empty.
+pub(crate) fn variable<T, E: std::fmt::Display>(
+    name: &str,
+    parse: impl Fn(&str) -> Result<T, E>,
+) -> anyhow::Result<Option<T>> {
+    let text = std::env::var_os(name).map(|text| text.to_string_lossy().trim().to_owned());
+    let parse =
+        |text: String| parse(&text).map_err(|cause| anyhow::anyhow!("{name}={text:?}: {cause}"));
+    text.filter(|text| !text.is_empty()).map(parse).transpose()
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -5,6 +5,7 @@ use std::os::fd::{AsRawFd, RawFd};
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 
+use confine::Role;
 use event_manager::{EventManager, EventOps, EventSet, Events, MutEventSubscriber, SubscriberOps};
 use parking_lot::{Mutex, MutexGuard};
 use vmm_sys_util::eventfd::EventFd;
@@ -68,6 +69,7 @@ impl Worker {
     /// whenever more comes from its `sources`. `work` does all that it can, or kicks again.
     pub(crate) fn spawn(
         name: &str,
+        role: Role,
         kick: Kick,
         sources: Vec<RawFd>,
         mut work: impl FnMut() + Send + 'static,
@@ -77,6 +79,7 @@ impl Worker {
         let order = Arc::new(Mutex::new(Order::Pause));
         let orders = order.clone();
         let run = move || {
+            role.assume();
             loop {
                 events.run().expect("the epoll descriptor is valid");
                 let order = orders.lock();

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use remote_mem::net::Endpoint;
+use remote_mem::net::{Endpoint, Tls};
 use remote_mem::{BrickClient, BrickStatus};
 
 use crate::{Process, Result, Site};
@@ -24,6 +24,7 @@ pub struct BrickProcess {
     pub process: Process,
     /// Where it listens.
     pub url: Endpoint,
+    tls: Option<Tls>,
 }
 
 impl Site {
@@ -54,13 +55,19 @@ impl Site {
             .args(arguments);
         let (mut process, mut output) = Process::spawn(self, "brick", &mut command)?;
         let announced = output.expect("\n").ok().and_then(|line| line.parse().ok());
-        Ok(BrickProcess { url: process.wait_until_ready(|| announced.clone())?, process })
+        Ok(BrickProcess {
+            url: process.wait_until_ready(|| announced.clone())?,
+            process,
+            tls: self.tls.clone(),
+        })
     }
 }
 
 impl BrickProcess {
     /// What it has lent.
     pub fn status(&self) -> Result<BrickStatus> {
-        Ok(BrickClient::new(self.url.clone(), Duration::from_secs(60)).status()?)
+        Ok(BrickClient::new(self.url.clone(), Duration::from_secs(60))
+            .with_tls(self.tls.clone())
+            .status()?)
     }
 }

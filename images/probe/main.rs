@@ -2,7 +2,7 @@
 //!
 //! It runs the commands on its kernel command line (separated by `;`), then those typed on the
 //! serial console. Each ends with a line that starts with `ok`. A failed check prints `WRONG`
-//! and stops the probe. `docs/testing.md` lists the commands.
+//! and stops the probe. `CONTRIBUTING.md` lists the commands.
 
 #![no_std]
 #![no_main]

@@ -54,6 +54,8 @@ pub use views::{
 pub enum Error {
     #[error("cannot use {path:?}: {cause}")]
     File { path: PathBuf, cause: String },
+    #[error(transparent)]
+    Tls(#[from] remote_mem::net::TlsError),
     #[error("the store has failed: {0}")]
     Store(String),
     #[error("another controller leads now")]

@@ -1,23 +1,19 @@
-//! What every transport must do. One suite runs against all three.
+//! What every transport must do. One suite runs against all three, and against TLS.
 
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::thread;
-use std::time::Duration;
 
 use images::{Lab, LabKernel};
 
 use crate::brick::tests::eventually;
+use crate::net::Tls;
+use crate::net::tests::hosts;
 use crate::pager::tests::{FLOOD, contents, follows_the_model, read, running, write};
 use crate::sys::Uffd;
-use crate::{Brick, Health, Lease, LeaseSettings, PAGE_SIZE, Page, SEGMENT_SIZE};
-
-/// Long, because the lab's one CPU can keep a peer waiting.
-fn settings() -> LeaseSettings {
-    LeaseSettings { timeout: Duration::from_secs(60), ..LeaseSettings::default() }
-}
+use crate::{Brick, Health, Lease, PAGE_SIZE, Page, SEGMENT_SIZE};
 
 fn reserve(brick: &Brick) -> Lease {
-    Lease::reserve(&[brick.url()], SEGMENT_SIZE, settings()).unwrap()
+    Lease::reserve(&[brick.url()], SEGMENT_SIZE, brick.lease_settings()).unwrap()
 }
 
 /// Scattered pages and runs, more than a batch of them.
@@ -57,7 +53,8 @@ fn pages_are_zeros_until_written_and_after_a_discard(brick: &Brick) {
 fn no_write_of_the_old_owner_lands_after_the_hand_over(brick: &Brick) {
     let mut old = reserve(brick);
     for _ in 0..3 {
-        let (new, written) = (Lease::join(old.ticket(), settings()).unwrap(), AtomicU32::new(0));
+        let (new, written) =
+            (Lease::join(old.ticket(), brick.lease_settings()).unwrap(), AtomicU32::new(0));
         let at_the_hand_over = thread::scope(|scope| {
             scope
                 .spawn(|| while set(&old, Some(written.fetch_add(1, Ordering::SeqCst))).is_ok() {});
@@ -76,7 +73,7 @@ fn no_write_of_the_old_owner_lands_after_the_hand_over(brick: &Brick) {
 
 fn an_owner_that_takes_a_conceded_lease_back_can_use_it(brick: &Brick) {
     let owner = reserve(brick);
-    let rival = Lease::join(owner.ticket(), settings()).unwrap();
+    let rival = Lease::join(owner.ticket(), brick.lease_settings()).unwrap();
     assert!(rival.claim(rival.epoch().successor()).unwrap());
     owner.take_conceded();
     eventually("it writes", || set(&owner, Some(3)).is_ok());
@@ -94,8 +91,8 @@ fn a_brick_is_drained_to_one_that_has_lent_already(bricks: &[Brick; 2]) {
     pager.lease().release().unwrap();
 }
 
-fn conforms(urls: [&str; 2]) {
-    let bricks = urls.map(|url| Brick::at(url, 2));
+fn conforms(urls: [&str; 2], tls: Option<&Tls>) {
+    let bricks = urls.map(|url| Brick::with_tls(url, 2, tls));
     pages_are_zeros_until_written_and_after_a_discard(&bricks[0]);
     no_write_of_the_old_owner_lands_after_the_hand_over(&bricks[0]);
     an_owner_that_takes_a_conceded_lease_back_can_use_it(&bricks[0]);
@@ -111,12 +108,19 @@ fn shared_memory_conforms() {
             .map(|name| format!("unix:{}/{name}", folder.path().display()))
             .each_ref()
             .map(String::as_str),
+        None,
     );
 }
 
 #[test]
 fn tcp_conforms() {
-    conforms(["tcp://127.0.0.1:0"; 2]);
+    conforms(["tcp://127.0.0.1:0"; 2], None);
+}
+
+#[test]
+fn tls_conforms() {
+    let (_folder, [host]) = hosts(["127.0.0.1"]);
+    conforms(["tcp://127.0.0.1:0"; 2], Some(&host));
 }
 
 #[test]
@@ -126,5 +130,6 @@ fn rdma_conforms() {
     }
     let url = format!("rdma://{}:0", Lab::RDMA_ADDRESS);
     crate::brick::tests::a_queue_pair_reaches_no_other_lease(&Brick::at(&url, 2));
-    conforms([&url; 2].map(String::as_str));
+    let (_folder, [host]) = hosts([Lab::RDMA_ADDRESS]);
+    conforms([&url; 2].map(String::as_str), Some(&host));
 }

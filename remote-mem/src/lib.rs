@@ -11,7 +11,7 @@
 //! | `pager` | Faults, eviction, cleaning, and handing the memory to another process |
 //! | `link` | One connection: demand fetches, or bulk reads and writes |
 //! | `protocol` | What goes over a link |
-//! | [`net`] | URLs, sockets, greetings and frames, which migration uses too |
+//! | [`net`] | URLs, sockets, TLS, greetings and frames, which migration uses too |
 //! | `rdma` | Which RDMA port to use |
 //! | `sys` | userfaultfd, mappings and verbs: all the `unsafe` code |
 //! | `floor` | A bare fault loop, for benchmarks to compare with |

@@ -34,6 +34,8 @@ pub fn site() -> Outcome<Site> {
     assert!(binary.exists(), "{binary:?} is missing; test with --workspace");
     let mut site = Site::new(binary)?;
     site.shows_logs = true;
+    // So that a call that a filter lacks cannot go unnoticed.
+    site.variables.push(("BRICKVM_SECCOMP", "kill".into()));
     Ok(site)
 }
 

@@ -71,9 +71,9 @@ impl Relay {
             (Arc::new(Shared::default()), target.clone(), Duration::from_secs(3600));
         let serving = shared.clone();
         listener.serve("relay", patience, move |near| {
-            let ends = target
-                .connect(patience)
-                .map(|far| [near, far].map(|end| TcpStream::from(OwnedFd::from(end))));
+            let ends = target.connect(patience).map(|far| {
+                [near.into_socket(), far].map(|end| TcpStream::from(OwnedFd::from(end)))
+            });
             let _ = ends.and_then(|[near, far]| serving.join(&near, &far));
         })?;
         Ok(Self { listener, shared })

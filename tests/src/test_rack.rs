@@ -25,27 +25,22 @@ pub struct TestRack {
 }
 
 impl TestRack {
-    /// The files `cert.pem` and `key.pem` are for 127.0.0.1 and 10.0.0.1, and signed by `ca.pem`.
+    /// The files `cert.pem` and `key.pem` are for 127.0.0.1, 10.0.0.1 and 10.0.0.11 to 10.0.0.23, and signed by `ca.pem`.
     pub fn new(site: Site) -> Outcome<Self> {
-        use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
-
         let folder = site.path("rack");
         fs::create_dir_all(folder.join("images/shared"))?;
         fs::copy(site.probe(), folder.join("images/shared/probe"))?;
-        let mut authority = CertificateParams::default();
-        authority.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-        let (authority, key) =
-            (CertifiedIssuer::self_signed(authority, KeyPair::generate()?)?, KeyPair::generate()?);
-        let mut leaf = CertificateParams::new(["127.0.0.1".into(), "10.0.0.1".into()])?;
-        leaf.distinguished_name.remove(DnType::CommonName);
-        let files = [
-            ("ca", authority.pem()),
-            ("cert", leaf.signed_by(&key, &authority)?.pem()),
-            ("key", key.serialize_pem()),
-        ];
-        files.into_iter().try_for_each(|(name, text)| {
-            fs::write(folder.join(name).with_extension("pem"), text)
-        })?;
+        let host = crate::brickvm(
+            &site,
+            &format!(
+                "certificates {} --host 127.0.0.1,10.0.0.1{}",
+                site.path("authority").display(),
+                String::from_iter((11..24).map(|it| format!(",10.0.0.{it}")))
+            ),
+        )?;
+        for file in fs::read_dir(host.trim())?.flatten() {
+            fs::copy(file.path(), folder.join(file.file_name()))?;
+        }
         Ok(Self {
             site,
             folder,
@@ -60,6 +55,7 @@ impl TestRack {
         shell
             .args(["-c", &format!("exec {line}"), "sh"])
             .current_dir(&self.folder)
+            .envs(self.site.variables.clone())
             .env("B", self.site.command().get_program());
         shell
     }
@@ -105,7 +101,7 @@ impl TestRack {
         let number = self.urls.len() + 1;
         self.urls.push(format!("https://{address}:760{number}"));
         let line = format!(
-            "$B rack controller --listen {address}:760{number} --state-dir . --tls-cert cert.pem --tls-key key.pem {options}"
+            "$B rack controller --listen {address}:760{number} --state-dir . --tls . {options}"
         );
         self.start(&format!("controller{number}"), &line)?;
         eventually("a controller leads", || Ok(self.leader().is_ok()))
@@ -114,7 +110,7 @@ impl TestRack {
     /// Starts a brick with `command`, which gets the options that make it join, and waits until it is heard.
     pub fn start_brick(&mut self, name: &str, tray: usize, command: &str) -> Outcome {
         let urls = self.urls.join(",");
-        self.start(name, &format!("{command} --controller {urls} --token-file brick.token --ca ca.pem --name {name} --tray {tray}"))?;
+        self.start(name, &format!("{command} --controller {urls} --token-file brick.token --tls . --name {name} --tray {tray}"))?;
         self.await_brick(name, BrickState::Up)
     }
 

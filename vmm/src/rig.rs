@@ -2,7 +2,7 @@
 
 use std::io;
 
-use images::Probe;
+use images::{Lab, LabKernel, Probe};
 use tempfile::TempDir;
 
 use crate::monitor::Host;
@@ -25,5 +25,15 @@ impl Rig {
         let ((input, typed), (shown, output)) = (io::pipe().unwrap(), io::pipe().unwrap());
         let (host, _) = Host::new(Settings::default(), Console::new(input, output).unwrap());
         Self { config, host, console: images::Console::new(typed, shown), _folder: folder }
+    }
+
+    /// Runs a test that gives KVM damaged state. That is done in the lab, whose kernel nobody else needs.
+    pub(crate) fn in_lab(test: impl FnOnce(Self)) {
+        if Lab::is_inside() {
+            return test(Self::new());
+        }
+        let variables = fuzz::variables();
+        let variables = Vec::from_iter(variables.iter().map(String::as_str));
+        Lab::get(LabKernel::Current).unwrap().pass_this_test(&variables).unwrap();
     }
 }

@@ -115,9 +115,7 @@ impl Snapshot {
         let memory_crc32 = write_memory(machine, memory_file.file.as_file(), memory_path)?;
         // Where RAM lives is for the VMM that loads it to say.
         let manifest = machine.manifest(VmConfig { remote_memory: None, ..config });
-        let body = encode(&Self { manifest, state, memory_crc32 });
-        let mut bytes = [&MAGIC[..], &VERSION.to_le_bytes(), &body].concat();
-        bytes.extend(crc32fast::hash(&bytes).to_le_bytes());
+        let bytes = seal(&encode(&Self { manifest, state, memory_crc32 }));
         let written =
             state_file.file.write_all(&bytes).and_then(|()| state_file.file.as_file().sync_all());
         written.map_err(writing(state_path))?;
@@ -174,6 +172,12 @@ impl Snapshot {
     }
 }
 
+fn seal(body: &[u8]) -> Vec<u8> {
+    let mut bytes = [&MAGIC[..], &VERSION.to_le_bytes(), body].concat();
+    bytes.extend(crc32fast::hash(&bytes).to_le_bytes());
+    bytes
+}
+
 /// The first page of each chunk, in the order of the file.
 fn chunks(machine: &Machine) -> impl Iterator<Item = usize> + use<> {
     machine.supply.extents().into_iter().flat_map(|extent| extent.pages().step_by(CHUNK_PAGES))
@@ -227,5 +231,23 @@ mod tests {
         let machine = snapshot.restore(&memory, &rig.host).unwrap();
         machine.resume().unwrap();
         Probe(&mut rig.console).verify().unwrap();
+    }
+
+    #[test]
+    fn fuzzing_finds_no_state_that_makes_loading_panic() {
+        Rig::in_lab(|rig| {
+            let folder = tempfile::tempdir().unwrap();
+            let [state, memory] = ["state", "memory"].map(|name| folder.path().join(name));
+            let machine = Machine::boot(&rig.config, &rig.host).unwrap();
+            Snapshot::create(&machine, rig.config.clone(), &state, &memory).unwrap();
+            let sound = encode(&Snapshot::open(&state).unwrap());
+            fuzz::rounds(30, |random| {
+                let damage = if random.u8(..4) == 0 { fuzz::damage } else { fuzz::damage_cbor };
+                fs::write(&state, seal(&damage(random, &sound))).unwrap();
+                let restored =
+                    Snapshot::open(&state).ok().and_then(|it| it.restore(&memory, &rig.host).ok());
+                let _ = restored.map(|machine| machine.resume());
+            });
+        });
     }
 }

@@ -6,7 +6,7 @@ use super::properties::Properties;
 use super::{ArgumentError, Result};
 
 /// The first three leave out what brickvm never has, or ask for what it always does.
-const FLAGS: [&str; 8] = [
+const FLAGS: [&str; 9] = [
     "nodefaults",
     "no-user-config",
     "enable-kvm",
@@ -15,11 +15,36 @@ const FLAGS: [&str; 8] = [
     "no-reboot",
     "daemonize",
     "insecure",
+    "no-landlock",
 ];
-const WITH_VALUES: [&str; 23] = [
-    "m", "smp", "cpu", "accel", "machine", "numa", "kernel", "initrd", "append", "drive",
-    "blockdev", "netdev", "device", "object", "chardev", "serial", "qmp", "mon", "name",
-    "incoming", "pidfile", "api-sock", "nic",
+const WITH_VALUES: [&str; 27] = [
+    "m",
+    "smp",
+    "cpu",
+    "accel",
+    "machine",
+    "numa",
+    "kernel",
+    "initrd",
+    "append",
+    "drive",
+    "blockdev",
+    "netdev",
+    "device",
+    "object",
+    "chardev",
+    "serial",
+    "qmp",
+    "mon",
+    "name",
+    "incoming",
+    "pidfile",
+    "api-sock",
+    "nic",
+    "tls",
+    "seccomp",
+    "allow",
+    "allow-read",
 ];
 /// These take only `none`.
 const ABSENT: [&str; 5] = ["display", "vga", "monitor", "parallel", "net"];
@@ -55,7 +80,7 @@ impl Arguments {
     }
 
     /// The values of all of these options.
-    fn take(&mut self, options: &[&str]) -> Vec<(&'static str, String)> {
+    pub(super) fn take(&mut self, options: &[&str]) -> Vec<(&'static str, String)> {
         self.0.extract_if(.., |(option, _)| options.contains(option)).collect()
     }
 

@@ -10,7 +10,7 @@ use std::thread;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use remote_mem::net::{Endpoint, Listener, Socket};
+use remote_mem::net::{Endpoint, Listener, Socket, Stream};
 use vmm::Console;
 
 use super::arguments::Arguments;
@@ -131,6 +131,8 @@ pub(super) fn monitors(arguments: &mut Arguments, chardevs: &mut Chardevs) -> Re
     Ok(all)
 }
 
+const MAX_CLIENTS: usize = 64;
+
 /// An open [`Chardev`]. A server listens for as long as this lives.
 pub struct Port {
     /// The input and the output of the first peer.
@@ -185,7 +187,9 @@ impl Chardev {
                 both_ways(url.connect(TIMEOUT).map_err(|cause| named(&url.to_string(), cause))?)?
             }
             Self::Server { url, wait } => {
-                let listener = Listener::bind(url, insecure).map_err(io::Error::other)?;
+                let listener = Listener::bind(url, insecure)
+                    .map_err(io::Error::other)?
+                    .limited_to(MAX_CLIENTS);
                 let accept = || {
                     log::info!("waiting for a connection at {}", listener.endpoint());
                     both_ways(listener.socket().accept()?.0)
@@ -210,7 +214,8 @@ impl Port {
         if let Some((first, serve)) = self.first.take().map(|first| (first, serve.clone())) {
             thread::Builder::new().name(name.into()).spawn(move || serve(first))?;
         }
-        let serve = move |socket| both_ways(socket).into_iter().for_each(&serve);
+        let serve =
+            move |stream: Stream| both_ways(stream.into_socket()).into_iter().for_each(&serve);
         self.listener.as_ref().map_or(Ok(()), |listener| listener.serve(name, TIMEOUT, serve))
     }
 

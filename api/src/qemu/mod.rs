@@ -68,6 +68,8 @@ pub struct CommandLine {
     pub api_socket: Option<PathBuf>,
     /// brickvm's own `--insecure`.
     pub insecure: bool,
+    /// Its own options for TLS and confinement, each as `--NAME` or `--NAME=VALUE`.
+    pub protection: Vec<String>,
 }
 
 impl CommandLine {
@@ -100,6 +102,13 @@ impl CommandLine {
             pidfile: arguments.last("pidfile").map(PathBuf::from),
             api_socket: arguments.last("api-sock").map(PathBuf::from),
             insecure: arguments.has("insecure"),
+            protection: Vec::from_iter(
+                arguments
+                    .take(&["tls", "seccomp", "allow", "allow-read"])
+                    .into_iter()
+                    .map(|(option, value)| format!("--{option}={value}"))
+                    .chain(arguments.has("no-landlock").then(|| "--no-landlock".into())),
+            ),
         };
         let on_stdio =
             line.monitors.iter().chain([&line.serial]).filter(|it| **it == Chardev::Stdio);

@@ -126,15 +126,21 @@ fn what_is_not_supported_is_refused_by_name() {
 }
 
 #[test]
-fn no_mixture_of_arguments_makes_it_panic() {
-    let mut random = fastrand::Rng::with_seed(7);
+fn fuzzing_finds_no_mixture_of_arguments_that_makes_it_panic() {
     let text = Vec::from_iter(REFUSED.map(|(text, _)| text)).join(" ")
         + " -m 9999999999T,maxmem=99999999999999M {\"a\":{ é";
     let pieces = Vec::from_iter(text.split_inclusive([' ', ',', '=']));
-    let accepted = (0..20_000).filter(|_| {
-        let line =
-            String::from_iter((0..random.usize(..8)).map(|_| pieces[random.usize(..pieces.len())]));
-        parse(&format!("-kernel /k {line}")).is_ok()
+    let mut accepted = 0;
+    fuzz::rounds(20_000, |random| {
+        let piece = |_| match random.u8(..8) {
+            0 => fuzz::edge(random).to_string(),
+            _ => pieces[random.usize(..pieces.len())].to_owned(),
+        };
+        let mut line = Vec::from_iter((0..8).map(piece))[random.usize(..8)..].concat();
+        if random.u8(..4) == 0 {
+            line = String::from_utf8_lossy(&fuzz::damage(random, line.as_bytes())).into();
+        }
+        accepted += u32::from(parse(&format!("-kernel /k {line}")).is_ok());
     });
-    assert!((1..20_000).contains(&accepted.count()));
+    assert!(accepted > 0);
 }

@@ -67,7 +67,7 @@ const COMMANDS: &[(&str, Command)] = &[
     ("migrate-set-capabilities", Setter(migration::set_capabilities)),
 ];
 
-fn names() -> impl Iterator<Item = &'static str> {
+pub(super) fn names() -> impl Iterator<Item = &'static str> {
     COMMANDS.iter().map(|(name, _)| *name).chain(["qmp_capabilities"])
 }
 

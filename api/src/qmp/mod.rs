@@ -8,6 +8,8 @@
 
 mod commands;
 mod events;
+#[cfg(test)]
+mod fuzzing;
 mod migration;
 mod queries;
 mod session;
@@ -60,6 +62,18 @@ struct Monitor {
     has_sent: AtomicBool,
 }
 
+impl Monitor {
+    fn new(vmm: Arc<Vmm>, deferred: Option<Overrides>) -> io::Result<Self> {
+        Ok(Self {
+            audience: Audience::of(&vmm, vmm.state() != RunState::Running)?,
+            vmm,
+            deferred: deferred.into(),
+            parameters: Mutex::default(),
+            has_sent: false.into(),
+        })
+    }
+}
+
 /// QMP on some ports. Dropping it gives the last events a moment to be sent.
 pub struct QmpServer {
     _ports: Vec<Port>,
@@ -73,19 +87,12 @@ impl QmpServer {
         mut ports: Vec<Port>,
         deferred: Option<Overrides>,
     ) -> io::Result<Self> {
-        let audience = Audience::of(&vmm, vmm.state() != RunState::Running)?;
-        let monitor = Arc::new(Monitor {
-            vmm,
-            audience: audience.clone(),
-            deferred: deferred.into(),
-            parameters: Mutex::default(),
-            has_sent: false.into(),
-        });
+        let monitor = Arc::new(Monitor::new(vmm, deferred)?);
         for port in &mut ports {
             let monitor = monitor.clone();
             port.serve("qmp", move |[input, output]| session::run(&monitor, input, output))?;
         }
-        Ok(Self { _ports: ports, audience })
+        Ok(Self { _ports: ports, audience: monitor.audience.clone() })
     }
 }
 

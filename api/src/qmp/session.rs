@@ -15,13 +15,13 @@ use serde_json::{Map, Value, json};
 use super::commands::{self, Arguments};
 use super::{Failure, Monitor, Reply, queries};
 
-const MAX_REQUEST: u64 = 1 << 20;
+const MAX_REQUEST: u64 = 64 << 10;
 /// A client that is so many messages behind is hung up on.
 const MAX_BACKLOG: usize = 1024;
 
 /// The way to a client. A thread of its own writes, so that a slow one holds up nobody.
 pub(super) struct Outbox {
-    queue: SyncSender<Value>,
+    queue: SyncSender<String>,
     unsent: Arc<AtomicUsize>,
     connection: OwnedFd,
 }
@@ -29,7 +29,7 @@ pub(super) struct Outbox {
 impl Outbox {
     fn new(mut output: File) -> Option<Arc<Self>> {
         let ((queue, messages), unsent) =
-            (mpsc::sync_channel::<Value>(MAX_BACKLOG), Arc::new(AtomicUsize::new(0)));
+            (mpsc::sync_channel::<String>(MAX_BACKLOG), Arc::new(AtomicUsize::new(0)));
         let outbox =
             Self { queue, unsent: unsent.clone(), connection: output.try_clone().ok()?.into() };
         let write = move || {
@@ -50,7 +50,7 @@ impl Outbox {
     /// It never waits.
     pub(super) fn send_event(&self, event: Value) {
         self.unsent.fetch_add(1, Ordering::SeqCst);
-        if self.queue.try_send(event).is_err() {
+        if self.queue.try_send(event.to_string()).is_err() {
             self.unsent.fetch_sub(1, Ordering::SeqCst);
             let _ = shutdown(self.connection.as_raw_fd(), Shutdown::Both);
         }
@@ -58,7 +58,7 @@ impl Outbox {
 
     fn send(&self, message: Value) {
         self.unsent.fetch_add(1, Ordering::SeqCst);
-        let _ = self.queue.send(message);
+        let _ = self.queue.send(message.to_string());
     }
 
     fn reply(&self, id: Option<Value>, reply: Reply) {

@@ -136,8 +136,14 @@ impl Arguments {
             "this guest has pages for {room} --faults; give it more --memory"
         );
 
-        let (site, mut rows) = (Site::new(current_exe()?)?, Vec::new());
-        for (transport, name) in [(Transport::Unix, "unix"), (Transport::Tcp, "tcp")] {
+        let (mut site, mut rows) = (Site::new(current_exe()?)?, Vec::new());
+        for (transport, name) in
+            [(Transport::Unix, "unix"), (Transport::Tcp, "tcp"), (Transport::Tcp, "tls")]
+        {
+            // Its floor has none.
+            if name == "tls" {
+                site.use_tls()?;
+            }
             log::info!("timing faults over {name}");
             let mut floor = FloorGuest::new(&site, self.memory, transport)?;
             let brick = site.brick(transport, self.memory)?;

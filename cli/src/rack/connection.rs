@@ -7,6 +7,9 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use clap::Args;
 use rack::{Client, Membership, Name, Trust};
+use remote_mem::net::Tls;
+
+use crate::certificates::TlsOption;
 
 /// Where a controller listens unless it is told.
 pub(super) const ADDRESS: &str = "127.0.0.1:7600";
@@ -18,13 +21,13 @@ struct Credentials {
     /// A file that has the token [default: the variable BRICKVM_TOKEN]
     #[arg(long, value_name = "FILE", env = "BRICKVM_TOKEN_FILE")]
     token_file: Option<PathBuf>,
-    /// The authority that has signed the controller's certificate, in PEM format [default: the web's]
+    /// The authority that has signed the controller's certificate, in PEM format [default: that of --tls, or the web's]
     #[arg(long, value_name = "FILE", env = "BRICKVM_CA")]
     ca: Option<PathBuf>,
 }
 
 impl Credentials {
-    fn client(&self, urls: &[String], insecure: bool) -> Result<Client> {
+    fn client(&self, urls: &[String], tls: Option<&Tls>, insecure: bool) -> Result<Client> {
         let token = match &self.token_file {
             Some(path) => File::open(path)
                 .and_then(|file| std::io::read_to_string(file.take(MAX_TOKEN_FILE)))
@@ -33,8 +36,8 @@ impl Credentials {
                 .ok()
                 .context("give a token, with --token-file or in BRICKVM_TOKEN")?,
         };
-        let mut trust = Trust::default();
-        trust.authorities.clone_from(&self.ca);
+        let mut trust = tls.map(Trust::from).unwrap_or_default();
+        trust.authorities = self.ca.clone().or(trust.authorities);
         Ok(Client::new(urls, token.trim_start_matches('\u{feff}'), &trust, insecure)?)
     }
 }
@@ -47,6 +50,8 @@ pub(super) struct Connection {
     controller: Vec<String>,
     #[command(flatten)]
     credentials: Credentials,
+    #[command(flatten)]
+    tls: TlsOption,
     /// Allow sending the token beyond loopback without TLS
     #[arg(long)]
     insecure: bool,
@@ -54,7 +59,7 @@ pub(super) struct Connection {
 
 impl Connection {
     pub(super) fn client(&self) -> Result<Client> {
-        self.credentials.client(&self.controller, self.insecure)
+        self.credentials.client(&self.controller, self.tls.load()?.as_ref(), self.insecure)
     }
 }
 
@@ -80,7 +85,12 @@ pub(crate) struct Joining {
 
 impl Joining {
     /// Nothing, without a controller.
-    pub(crate) fn membership(&self, kind: &str, insecure: bool) -> Result<Option<Membership>> {
+    pub(crate) fn membership(
+        &self,
+        kind: &str,
+        tls: Option<&Tls>,
+        insecure: bool,
+    ) -> Result<Option<Membership>> {
         if self.controller.is_empty() {
             return Ok(None);
         }
@@ -99,7 +109,7 @@ impl Joining {
         };
         let (name, tray) = (or(&self.name, format!("{host}-{kind}"))?, or(&self.tray, host)?);
         Ok(Some(Membership::new(
-            self.credentials.client(&self.controller, insecure)?,
+            self.credentials.client(&self.controller, tls, insecure)?,
             name,
             self.rack.clone(),
             tray,

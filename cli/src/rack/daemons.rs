@@ -10,6 +10,7 @@ use rack::{AgentSettings, ControllerSettings, Identity, Name, StoreUrl, Strategy
 
 use super::connection::{ADDRESS, Joining};
 use super::say;
+use crate::certificates::TlsOption;
 use crate::signals::StopSignals;
 use crate::units;
 
@@ -36,12 +37,8 @@ pub(super) struct Controller {
     /// Its key
     #[arg(long, value_name = "FILE", requires = "store_cert")]
     store_key: Option<PathBuf>,
-    /// The API's chain of certificates, in PEM format
-    #[arg(long, value_name = "FILE", requires = "tls_key")]
-    tls_cert: Option<PathBuf>,
-    /// Its key
-    #[arg(long, value_name = "FILE", requires = "tls_cert")]
-    tls_key: Option<PathBuf>,
+    #[command(flatten)]
+    tls: TlsOption,
     /// Allow listening beyond loopback without TLS
     #[arg(long)]
     insecure: bool,
@@ -68,8 +65,7 @@ impl Controller {
             (StopSignals::block()?, ControllerSettings::new(self.state_dir, self.listen));
         let identity = |(certificates, key)| Identity::new(certificates, key);
         (settings.advertise, settings.insecure) = (self.advertise, self.insecure);
-        (settings.store, settings.identity) =
-            (self.store, self.tls_cert.zip(self.tls_key).map(identity));
+        (settings.store, settings.tls) = (self.store, self.tls.load()?);
         settings.store_trust.authorities = self.store_ca;
         settings.store_trust.identity = self.store_cert.zip(self.store_key).map(identity);
         (settings.timeout, settings.strategy) = (self.timeout, self.placement);
@@ -101,7 +97,9 @@ pub(super) struct Agent {
     /// Where other hosts reach this one, for migrations
     #[arg(long, value_name = "IP", default_value = "127.0.0.1")]
     address: IpAddr,
-    /// Allow migrations beyond loopback, which have no authentication or encryption, and a controller without TLS
+    #[command(flatten)]
+    tls: TlsOption,
+    /// Without --tls, allow migrations and a controller beyond loopback
     #[arg(long)]
     insecure: bool,
     #[command(flatten)]
@@ -110,9 +108,10 @@ pub(super) struct Agent {
 
 impl Agent {
     pub(super) fn run(self) -> Result<()> {
+        let tls = self.tls.load()?;
         let membership = self
             .joining
-            .membership("compute", self.insecure)?
+            .membership("compute", tls.as_ref(), self.insecure)?
             .context("name the controller with --controller URL")?;
         let signals = StopSignals::block()?;
         let mut settings =
@@ -121,6 +120,7 @@ impl Agent {
             (self.images.unwrap_or(settings.images), self.vcpus.unwrap_or(settings.vcpus));
         (settings.bridges, settings.address, settings.insecure) =
             (self.bridge, self.address, self.insecure);
+        settings.tls = tls;
         let _agent = rack::Agent::start(settings, membership)?;
         signals.wait()
     }

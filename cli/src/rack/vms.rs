@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::{Result, bail};
-use clap::{ArgGroup, Args, Subcommand};
+use clap::{Args, Subcommand};
 use rack::{Client, DiskSpec, Entry, Move, Name, NetworkSpec, Restart, VmSpec, VmState, VmView};
 use serde_json::json;
 
@@ -91,19 +91,11 @@ pub(super) struct Show {
 }
 
 #[derive(Args)]
-#[command(group = ArgGroup::new("change").required(true).multiple(true))]
 pub(super) struct Resize {
     #[command(flatten)]
     target: Target,
-    /// A size to hold it at
-    #[arg(group = "change", value_parser = units::mebibytes)]
-    size: Option<usize>,
-    /// Let its size follow its demand again
-    #[arg(long, group = "change", conflicts_with = "size")]
-    automatic: bool,
-    /// A new maximum: while it runs, at most the one that it booted with
-    #[arg(long, group = "change", value_name = "SIZE", value_parser = units::mebibytes)]
-    max_memory: Option<usize>,
+    #[command(flatten)]
+    wish: crate::resize::Arguments,
     /// A new guarantee, for a VM that is not running
     #[arg(long, group = "change", value_name = "SIZE", value_parser = units::mebibytes)]
     memory: Option<usize>,
@@ -248,11 +240,12 @@ impl Show {
 impl Resize {
     fn run(self, client: &Client) -> Result<()> {
         let mut change = rack::Resize::default();
-        (change.target_mib, change.automatic) = (self.size, self.automatic.then_some(true));
-        (change.max_mib, change.guaranteed_mib) = (self.max_memory, self.memory);
+        (change.target_mib, change.automatic) =
+            (self.wish.size, self.wish.automatic.then_some(true));
+        (change.max_mib, change.guaranteed_mib) = (self.wish.max_memory, self.memory);
         let waits = client.patch::<VmView>(&self.target.route(), change)?.host.is_some();
         self.target.until(client, |vm| {
-            Ok((!waits || self.size.is_none_or(|it| it == vm.current_mib)).then(|| size(vm)))
+            Ok((!waits || self.wish.size.is_none_or(|it| it == vm.current_mib)).then(|| size(vm)))
         })
     }
 }

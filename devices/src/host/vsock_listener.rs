@@ -1,12 +1,14 @@
 //! The Unix socket at which the host reaches a guest's vsock ports.
 
-use std::fs::{self, Permissions};
+use std::fs;
 use std::io;
-use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt};
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 
+use nix::sys::stat::{Mode, fchmod};
 use parking_lot::Mutex;
+use socket2::{Domain, SockAddr, Socket, Type};
 
 use super::HostError;
 
@@ -31,15 +33,12 @@ impl VsockListener {
                 return Err(io::ErrorKind::AddrInUse.into());
             }
             let name = path.with_file_name(format!(".{:08x}", getrandom::u32()?));
-            let socket = UnixListener::bind(&name)?;
-            let listener = Self {
-                socket,
-                path: path.to_owned(),
-                inode: fs::metadata(&name)?.ino(),
-                name: name.into(),
-            };
-            fs::set_permissions(&*listener.name.lock(), Permissions::from_mode(0o600))?;
-            listener.socket.set_nonblocking(true).map(|()| listener)
+            let socket = Socket::new(Domain::UNIX, Type::STREAM.nonblocking(), None)?;
+            // Linux gives the file the mode of its socket, so it is private from the start.
+            fchmod(&socket, Mode::S_IRUSR | Mode::S_IWUSR)?;
+            socket.bind(&SockAddr::unix(&name)?).and_then(|()| socket.listen(1024))?;
+            let inode = fs::metadata(&name)?.ino();
+            Ok(Self { socket: socket.into(), path: path.to_owned(), inode, name: name.into() })
         };
         bind().map_err(|cause| HostError::Vsock { path: path.to_owned(), cause })
     }

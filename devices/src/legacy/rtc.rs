@@ -158,7 +158,10 @@ impl Rtc {
                 timer.set(next, TimerSetTimeFlags::TFD_TIMER_ABSTIME).expect("the time is valid");
             }
         };
-        Ok(Self { clock, worker: Worker::spawn("rtc", Kick::new()?, vec![source], tick)? })
+        Ok(Self {
+            clock,
+            worker: Worker::spawn("rtc", confine::Role::Device, Kick::new()?, vec![source], tick)?,
+        })
     }
 }
 

@@ -71,7 +71,16 @@ impl Serial {
         let uart = Arc::new(Mutex::new(Uart::new(Irq(chipset), output)));
         let (fed, source) = (uart.clone(), input.as_raw_fd());
         let feed = move || feed(&mut fed.lock(), &input);
-        Ok(Self { uart, worker: Worker::spawn("serial", Kick::new()?, vec![source], feed)? })
+        Ok(Self {
+            uart,
+            worker: Worker::spawn(
+                "serial",
+                confine::Role::Device,
+                Kick::new()?,
+                vec![source],
+                feed,
+            )?,
+        })
     }
 }
 

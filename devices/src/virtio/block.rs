@@ -16,7 +16,7 @@ use virtio_bindings::virtio_ids::VIRTIO_ID_BLOCK;
 
 use super::crew::Crew;
 use super::queues::QUEUE_SIZE;
-use super::{Description, Finished, Reader, Request, Served, VirtioDevice, Writer, bits};
+use super::{Description, Finished, Reader, Request, Role, Served, VirtioDevice, Writer, bits};
 use crate::{Disk, Kick, Limiter, RateLimit, State, StateError};
 
 const VERSION: u32 = 1;
@@ -188,7 +188,13 @@ impl VirtioDevice for Block {
         let features = access
             | u64::from(self.flushes) << VIRTIO_BLK_F_FLUSH
             | bits(&[VIRTIO_BLK_F_SEG_MAX, VIRTIO_BLK_F_SIZE_MAX]);
-        Description { name: "virtio-blk", id: VIRTIO_ID_BLOCK, features, queues: 1 }
+        Description {
+            name: "virtio-blk",
+            id: VIRTIO_ID_BLOCK,
+            features,
+            queues: 1,
+            role: Role::Client,
+        }
     }
 
     fn config(&self) -> Vec<u8> {

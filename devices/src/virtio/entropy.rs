@@ -5,7 +5,7 @@ use std::os::fd::{AsRawFd, RawFd};
 
 use virtio_bindings::virtio_ids::VIRTIO_ID_RNG;
 
-use super::{Description, Request, Served, VirtioDevice};
+use super::{Description, Request, Role, Served, VirtioDevice};
 use crate::{Limiter, State};
 
 /// A source of entropy, as fast as its limiter allows.
@@ -13,7 +13,13 @@ pub struct Entropy(pub Limiter);
 
 impl VirtioDevice for Entropy {
     fn describe(&self) -> Description {
-        Description { name: "virtio-rng", id: VIRTIO_ID_RNG, features: 0, queues: 1 }
+        Description {
+            name: "virtio-rng",
+            id: VIRTIO_ID_RNG,
+            features: 0,
+            queues: 1,
+            role: Role::Device,
+        }
     }
 
     fn sources(&self) -> Vec<RawFd> {

@@ -80,7 +80,7 @@ impl VirtioMmio {
         let shared =
             Arc::new(Shared { chipset, line, driver, interrupts: 0.into(), kick: kick.clone() });
         let working = shared.clone();
-        let worker = Worker::spawn(description.name, kick, sources, move || {
+        let worker = Worker::spawn(description.name, description.role, kick, sources, move || {
             if working.driver.lock().0.serve(|event| working.tell(event)) {
                 working.kick.send();
             }

@@ -21,6 +21,7 @@ use virtio_queue::DescriptorChain;
 use vm_memory::bitmap::BS;
 
 pub use block::{Bay, Block};
+pub use confine::Role;
 pub use entropy::Entropy;
 pub use mmio::VirtioMmio;
 pub use net::Net;
@@ -106,6 +107,8 @@ pub struct Description {
     pub features: u64,
     /// How many queues it has.
     pub queues: u16,
+    /// What its thread may ask of the kernel.
+    pub role: Role,
 }
 
 /// What has become of a request.

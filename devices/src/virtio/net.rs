@@ -11,7 +11,7 @@ use virtio_bindings::virtio_net::{
 };
 
 use super::vhost::{KernelNet, Vhost};
-use super::{Description, Reader, Request, Served, VirtioDevice, Writer, bits};
+use super::{Description, Reader, Request, Role, Served, VirtioDevice, Writer, bits};
 use crate::{Limiter, Memory, State, Tap};
 
 const RECEIVE: usize = 0;
@@ -71,7 +71,13 @@ impl VirtioDevice for Net {
         let receiving = OFFLOADS.map(|(feature, _)| feature);
         let mtu = u64::from(self.mtu.is_some()) << VIRTIO_NET_F_MTU;
         let features = bits(&sending) | bits(&receiving) | bits(&[VIRTIO_NET_F_MAC]) | mtu;
-        Description { name: "virtio-net", id: VIRTIO_ID_NET, features, queues: 2 }
+        Description {
+            name: "virtio-net",
+            id: VIRTIO_ID_NET,
+            features,
+            queues: 2,
+            role: Role::Device,
+        }
     }
 
     fn config(&self) -> Vec<u8> {

@@ -182,7 +182,9 @@ impl VirtioPci {
             kick: kick.clone(),
         });
         let working = shared.clone();
-        let worker = Worker::spawn(description.name, kick, sources, move || working.work())?;
+        let worker = Worker::spawn(description.name, description.role, kick, sources, move || {
+            working.work()
+        })?;
         Ok(Self { shared, config: config.into(), msix_control, worker })
     }
 

@@ -140,9 +140,33 @@ fn neither_a_kick_nor_a_masked_interrupt_is_lost_in_a_restore() {
 }
 
 #[test]
-fn after_any_accesses_every_device_restores_to_what_it_saved() {
-    let mut random = fastrand::Rng::with_seed(5);
-    for _ in 0..40 {
+fn fuzzing_finds_no_request_that_changes_the_size_of_a_disk() {
+    fuzz::rounds(300, |random| {
+        let mut driver = Driver::new();
+        for _ in 0..8 {
+            let range = [(); 2].map(|()| fuzz::edge(random));
+            driver.memory.write_obj(range, GuestAddress(DATA)).unwrap();
+            let data = if random.u8(..16) == 0 { fuzz::edge(random) } else { DATA };
+            let size = random
+                .choice([16, 512, 4096, fuzz::edge(&mut random.clone()) % (1 << 15)])
+                .unwrap();
+            driver.submit(random.u64(..16), fuzz::edge(random), data, size);
+            eventually(|| {
+                driver.memory.read_obj::<u16>(GuestAddress(RING[2] + 2)).unwrap()
+                    == driver.submitted
+                    || read::<1>(&*driver.device, common::STATUS)[0] & NEEDS_RESET != 0
+                    || data != DATA
+            });
+        }
+        driver.device.pause();
+        assert_eq!(driver.image.as_file().metadata().unwrap().len(), 16 * 512);
+    });
+}
+
+#[test]
+fn fuzzing_finds_no_accesses_after_which_a_device_does_not_restore_and_no_state_that_makes_it_panic()
+ {
+    fuzz::rounds(40, |random| {
         let driver = Driver::new();
         let pci = PciBus::new(vec![driver.device.clone()]);
         let (rtc, power) = (Rtc::new(Recorder::new()).unwrap(), Power::new(Recorder::new()));
@@ -186,6 +210,17 @@ fn after_any_accesses_every_device_restores_to_what_it_saved() {
             let saved = device.save();
             device.restore(&saved).unwrap();
             assert_eq!(device.save(), saved);
+            let mut bytes = Vec::new();
+            ciborium::into_writer(&saved, &mut bytes).unwrap();
+            let damaged = (0..10)
+                .filter_map(|_| ciborium::from_reader(&fuzz::damage_cbor(random, &bytes)[..]).ok());
+            damaged.for_each(|state| drop(device.restore(&state)));
+            device.resume();
         }
-    }
+        for (device, offset) in
+            registers.into_iter().flat_map(|it| (0..0x80).map(move |offset| (it, offset)))
+        {
+            device.write(offset, &read::<4>(device, offset)[..1 << random.u8(..3)]);
+        }
+    });
 }

@@ -2,7 +2,6 @@
 
 use std::error::Error;
 use std::net::SocketAddr;
-use std::path::{Path, PathBuf};
 use std::process::Child;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -12,7 +11,7 @@ use nix::sys::signal::Signal;
 use remote_mem::net::Endpoint;
 use serde_json::{Value, json};
 use vmm::{
-    Disk, ElasticReport, ElasticState, MemoryReport, MemoryState, MigrationReport, MigrationStatus,
+    ElasticReport, ElasticState, MemoryReport, MemoryState, MigrationReport, MigrationStatus,
 };
 
 use super::instance::Instance;
@@ -96,14 +95,11 @@ impl Driver {
         Ok(self.api.get::<Value>("/")?["state"] != "Not started")
     }
 
-    fn locate(&self, path: &Path) -> PathBuf {
-        if Disk::is_url(path) { path.to_owned() } else { self.settings.images.join(path) }
-    }
-
     fn boot(&self, spec: &VmSpec, bricks: &[Endpoint]) -> Result<()> {
-        let (api, initrd) = (&self.api, spec.initrd.as_deref().map(|path| self.locate(path)));
+        let (api, initrd) =
+            (&self.api, spec.initrd.as_deref().map(|path| self.settings.locate(path)));
         tap::create(self.instance.number, &spec.networks)?;
-        api.put("/boot-source", json!({ "kernel_image_path": self.locate(&spec.kernel), "initrd_path": initrd, "boot_args": spec.cmdline }))?;
+        api.put("/boot-source", json!({ "kernel_image_path": self.settings.locate(&spec.kernel), "initrd_path": initrd, "boot_args": spec.cmdline }))?;
         api.put("/machine-config", json!({ "vcpu_count": spec.vcpus, "mem_size_mib": spec.guaranteed_mib, "on_reboot": "restart" }))?;
         api.put(
             "/remote-memory",
@@ -114,7 +110,7 @@ impl Driver {
             api.put("/elastic-memory", json!({ "max_mib": spec.max_mib() }))?;
         }
         for (index, disk) in spec.disks.iter().enumerate() {
-            let (id, path) = (format!("disk{index}"), self.locate(&disk.path));
+            let (id, path) = (format!("disk{index}"), self.settings.locate(&disk.path));
             let drive = json!({ "drive_id": id, "path_on_host": path, "format": disk.format, "is_root_device": index == 0, "is_read_only": disk.read_only });
             api.put(&format!("/drives/{id}"), drive)?;
         }
@@ -137,7 +133,7 @@ impl Driver {
         tap::create(self.instance.number, &spec.networks)?;
         let listen = format!("tcp://{}", SocketAddr::new(self.settings.address, 0));
         let drives = spec.disks.iter().enumerate();
-        let drives = drives.map(|(index, disk)| json!({ "drive_id": format!("disk{index}"), "path_on_host": self.locate(&disk.path) }));
+        let drives = drives.map(|(index, disk)| json!({ "drive_id": format!("disk{index}"), "path_on_host": self.settings.locate(&disk.path) }));
         let reception = json!({ "listen": listen, "network_overrides": self.cards(spec), "drive_overrides": Vec::from_iter(drives) });
         Ok(self.api.put("/migration/receive", reception)?)
     }

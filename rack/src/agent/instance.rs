@@ -13,10 +13,12 @@ use std::time::Duration;
 use nix::sys::signal::{Signal, kill};
 use nix::sys::stat::Mode;
 use nix::unistd::{Pid, mkfifo};
+use remote_mem::net::Tls;
+use vmm::DiskFormat;
 
 use super::AgentSettings;
 use crate::messages::{VmmOrder, VmmState};
-use crate::{Error, Result};
+use crate::{DiskSpec, Error, Result, VmSpec};
 
 const SHELL: &str = r#""$@" <>input >>console & echo $! >pid; wait $!; echo $? >status"#;
 /// A console or a log is then moved to a file that ends in `.old`.
@@ -37,6 +39,28 @@ fn numbers(folder: &Path) -> io::Result<Vec<u64>> {
     );
     all.sort_unstable();
     Ok(all)
+}
+
+/// The files that a VM needs. A kernel may be replaced before a reboot, so all of its folder is among them,
+/// and if it is a link all of its target's.
+fn reach<'a>(
+    spec: &'a VmSpec,
+    settings: &'a AgentSettings,
+) -> impl Iterator<Item = (&'static str, PathBuf)> + 'a {
+    let boot = [&spec.kernel].into_iter().chain(&spec.initrd);
+    let boot = boot
+        .map(|path| settings.locate(path))
+        .flat_map(|path| [path.canonicalize().ok(), Some(path)]);
+    let folders = boot.filter_map(|path| Some(path?.parent()?.to_owned()));
+    let is_qcow2 = |disk: &DiskSpec| {
+        disk.format.or_else(|| DiskFormat::by_name(&settings.locate(&disk.path)).ok())
+            == Some(DiskFormat::Qcow2)
+    };
+    let backing = spec.disks.iter().any(is_qcow2).then(|| settings.images.clone());
+    let disks = spec.disks.iter().map(|disk| {
+        (if disk.read_only { "--allow-read" } else { "--allow" }, settings.locate(&disk.path))
+    });
+    folders.chain(backing).map(|path| ("--allow-read", path)).chain(disks)
 }
 
 impl Instance {
@@ -84,6 +108,13 @@ impl Instance {
             .args(["--id", &order.holder, "--pause-when-stalled", "--timeout"])
             .arg(format!("{}ms", order.timeout_ms));
         shell.args(settings.insecure.then_some("--insecure")).env_remove("BRICKVM_TOKEN");
+        shell.env("BRICKVM_TLS", settings.tls.as_ref().map_or(Path::new(""), Tls::folder));
+        if confine::has_landlock() {
+            // The VMM has better words for a file that is missing.
+            let reach = reach(&order.spec, settings).filter(|(_, path)| path.exists());
+            reach.for_each(|(option, path)| _ = shell.arg(option).arg(path));
+            shell.arg("--allow").arg(&self.folder);
+        }
         // In a group of its own, a Ctrl-C that is meant for the agent does not reach it.
         shell
             .current_dir(&self.folder)

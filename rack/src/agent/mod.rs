@@ -15,11 +15,12 @@ mod tap;
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::net::IpAddr;
-use std::path::{self, PathBuf};
+use std::path::{self, Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
+use remote_mem::net::Tls;
 use serde::{Deserialize, Serialize};
 
 use crate::member::{Member, Obedience};
@@ -43,7 +44,9 @@ pub struct AgentSettings {
     pub images: PathBuf,
     /// Where other hosts reach its VMMs.
     pub address: IpAddr,
-    /// Whether that may be beyond loopback.
+    /// For their links to bricks and to each other.
+    pub tls: Option<Tls>,
+    /// Whether they may listen beyond loopback without that.
     pub insecure: bool,
     /// The cores that its load is a share of.
     pub cores: usize,
@@ -65,12 +68,17 @@ impl AgentSettings {
             program,
             images,
             address,
+            tls: None,
             insecure: false,
             cores,
             vcpus: 4 * cores,
             cache_mib,
             bridges: Vec::new(),
         }
+    }
+
+    fn locate(&self, path: &Path) -> PathBuf {
+        if vmm::Disk::is_url(path) { path.to_owned() } else { self.images.join(path) }
     }
 }
 
@@ -101,9 +109,9 @@ struct Host {
 impl Agent {
     /// Finds the VMMs that an earlier agent has left, and starts to send heartbeats.
     pub fn start(mut settings: AgentSettings, membership: Membership) -> Result<Self> {
-        if !settings.address.is_loopback() && !settings.insecure {
+        if !settings.address.is_loopback() && settings.tls.is_none() && !settings.insecure {
             return Err(Error::Invalid(
-                "migrations would cross the network without authentication or encryption; pass --insecure if it is trusted".into(),
+                "migrations would cross the network without authentication or encryption; pass --tls DIR, or --insecure if it is trusted".into(),
             ));
         }
         for path in [&mut settings.folder, &mut settings.images] {

@@ -36,7 +36,9 @@ pub(crate) use leader::Leader;
 pub(crate) use operations::BrickAction;
 pub(crate) use rack::Rack;
 
-use crate::{Identity, Result, StoreUrl, Strategy, Trust, http};
+use remote_mem::net::Tls;
+
+use crate::{Result, StoreUrl, Strategy, Trust, http};
 
 /// Why a request is not carried out.
 #[derive(Debug, thiserror::Error)]
@@ -68,8 +70,8 @@ pub struct ControllerSettings {
     pub listen: SocketAddr,
     /// The URL that other controllers name as the leader's, unless it is that of `listen`.
     pub advertise: Option<String>,
-    /// For TLS.
-    pub identity: Option<Identity>,
+    /// For its API. Bricks must then show certificates too.
+    pub tls: Option<Tls>,
     /// Whether it may listen beyond loopback without that.
     pub insecure: bool,
     /// Where the records are.
@@ -95,7 +97,7 @@ impl ControllerSettings {
             folder,
             listen,
             advertise: None,
-            identity: None,
+            tls: None,
             insecure: false,
             store: StoreUrl::Embedded,
             store_trust: Trust::default(),
@@ -126,8 +128,7 @@ pub struct Controller {
 impl Controller {
     /// Starts to serve, on threads of its own. With the embedded store, it leads when this returns.
     pub fn start(settings: ControllerSettings) -> Result<Self> {
-        let server =
-            http::Server::bind(settings.listen, settings.identity.as_ref(), settings.insecure)?;
+        let server = http::Server::bind(settings.listen, settings.tls.as_ref(), settings.insecure)?;
         let url = server.url().to_owned();
         let leader = Leader::start(settings, &url)?;
         server.serve(leader.clone()).map(|()| Self { leader, url })

@@ -91,6 +91,10 @@ pub(super) async fn block<T: Send + 'static>(
         .map_err(|error| Refusal::Uncertain(crate::Error::Invalid(error.to_string())))?
 }
 
+/// Marks the requests of a client that speaks TLS, but has shown no certificate.
+#[derive(Clone)]
+pub(super) struct Uncertified;
+
 /// A request that has a token, which is checked with each use.
 #[derive(Clone)]
 pub(super) struct Caller {

@@ -18,21 +18,18 @@ use std::time::Duration;
 use axum::extract::State;
 use axum::http::{Method, Uri};
 use axum::routing::get;
-use axum::{Json, Router};
-use hyper::server::conn::http1;
-use hyper_util::rt::{TokioIo, TokioTimer};
-use hyper_util::service::TowerToHyperService;
-use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::sync::Semaphore;
+use axum::serve::ListenerExt;
+use axum::{Extension, Json, Router};
+use remote_mem::net::Tls;
 use tokio_rustls::TlsAcceptor;
 use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityRequirement, SecurityScheme};
 use utoipa::openapi::{ComponentsBuilder, Info, OpenApiBuilder};
 use utoipa_axum::router::OpenApiRouter;
 
 use crate::controller::{Leader, Refusal};
-use crate::{Error, Identity, Result};
+use crate::{Error, Result};
 pub(crate) use exchange::Fault;
-use exchange::{Caller, EVERYBODY};
+use exchange::{Caller, EVERYBODY, Uncertified};
 
 /// One for each brick of a large rack, and as many again.
 const MAX_CONNECTIONS: usize = 20_000;
@@ -69,45 +66,39 @@ fn router(leader: Arc<Leader>) -> Router {
         .with_state(leader)
 }
 
-async fn converse(stream: impl AsyncRead + AsyncWrite + Unpin, router: Router) {
-    let mut connection = http1::Builder::new();
+async fn serve(listener: tokio::net::TcpListener, tls: Option<TlsAcceptor>, router: Router) {
+    let routers = [router.clone().layer(Extension(Uncertified)), router];
     // A client's idle connections end sooner than this, so that none is closed as it is used again.
-    connection.timer(TokioTimer::new()).header_read_timeout(2 * PATIENCE).max_buf_size(64 << 10);
-    let _ =
-        connection.serve_connection(TokioIo::new(stream), TowerToHyperService::new(router)).await;
-}
-
-async fn accept(listener: tokio::net::TcpListener, tls: Option<TlsAcceptor>, router: Router) {
-    let places = Arc::new(Semaphore::new(MAX_CONNECTIONS));
-    loop {
-        let (Ok((stream, _)), Ok(place)) =
-            (listener.accept().await, places.clone().try_acquire_owned())
-        else {
-            tokio::time::sleep(Duration::from_millis(10)).await;
-            continue;
-        };
-        let (tls, router, _) = (tls.clone(), router.clone(), stream.set_nodelay(true));
-        tokio::spawn(async move {
-            let _place = place;
-            let Some(tls) = tls else { return converse(stream, router).await };
+    let patience = Some(2 * PATIENCE);
+    let converse = |stream| {
+        let (tls, [uncertified, router]) = (tls.clone(), routers.clone());
+        async move {
+            let Some(tls) = tls else { return api::http::converse(stream, router, patience).await };
             if let Ok(Ok(stream)) = tokio::time::timeout(PATIENCE, tls.accept(stream)).await {
-                converse(stream, router).await;
+                let router = if stream.get_ref().1.peer_certificates().is_some() {
+                    router
+                } else {
+                    uncertified
+                };
+                api::http::converse(stream, router, patience).await;
             }
-        });
-    }
+        }
+    };
+    api::http::accept(
+        listener.tap_io(|stream| _ = stream.set_nodelay(true)),
+        MAX_CONNECTIONS,
+        converse,
+    )
+    .await;
 }
 
 impl Server {
-    pub(crate) fn bind(
-        address: SocketAddr,
-        identity: Option<&Identity>,
-        insecure: bool,
-    ) -> Result<Self> {
-        let tls = identity.map(Identity::server).transpose()?.map(TlsAcceptor::from);
+    pub(crate) fn bind(address: SocketAddr, tls: Option<&Tls>, insecure: bool) -> Result<Self> {
+        let tls = tls.map(|tls| TlsAcceptor::from(tls.public_server()));
         let bind = || {
             if tls.is_none() && !insecure && !address.ip().is_loopback() {
                 return Err(io::Error::other(
-                    "tokens would cross the network in clear text; pass --tls-cert and --tls-key, or --insecure",
+                    "tokens would cross the network in clear text; pass --tls DIR, or --insecure",
                 ));
             }
             let listener = TcpListener::bind(address)?;
@@ -140,6 +131,6 @@ impl Server {
         let listener = runtime
             .block_on(async { tokio::net::TcpListener::from_std(self.listener) })
             .map_err(Error::Thread)?;
-        crate::spawn("api", move || runtime.block_on(accept(listener, self.tls, router(leader))))
+        crate::spawn("api", move || runtime.block_on(serve(listener, self.tls, router(leader))))
     }
 }

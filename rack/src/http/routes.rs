@@ -2,18 +2,18 @@
 
 use std::sync::Arc;
 
-use axum::Json;
 use axum::body::Body;
 use axum::extract::Path;
 use axum::http::StatusCode;
 use axum::routing::post;
+use axum::{Extension, Json};
 use serde::de::IntoDeserializer;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
-use super::exchange::{ADMINS, Caller, OPERATORS, Outcome, Refusals, VIEWERS, block};
+use super::exchange::{ADMINS, Caller, OPERATORS, Outcome, Refusals, Uncertified, VIEWERS, block};
 use crate::controller::{BrickAction, Leader, Refusal};
 use crate::messages::Orders;
 use crate::{
@@ -225,8 +225,17 @@ async fn read_audit_log(caller: Caller) -> Outcome<Json<Vec<Entry>>> {
 }
 
 /// It is answered as soon as the brick has new orders, or else in time for the next.
-async fn heartbeat(mut caller: Caller, body: Body) -> Outcome<Json<Orders>> {
+async fn heartbeat(
+    mut caller: Caller,
+    uncertified: Option<Extension<Uncertified>>,
+    body: Body,
+) -> Outcome<Json<Orders>> {
     let heartbeat = caller.read(body).await?;
+    if uncertified.is_some() {
+        return Err(Refusal::Forbidden(
+            "a brick must show its certificate; give it --tls DIR".into(),
+        ));
+    }
     let (mut desk, wait) = block(move || caller.leader.hear(&caller.secret, heartbeat)).await?;
     if let Ok(Err(_)) = tokio::time::timeout(wait, desk.changed()).await {
         return Err(Refusal::Standby("it has just lost the lead".into()));

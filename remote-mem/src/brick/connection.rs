@@ -13,7 +13,7 @@ use super::ledger::Ledger;
 use super::loan::Loan;
 use super::memory::Memory;
 use super::session::Session;
-use crate::net::{self, Endpoint, Socket, WireError};
+use crate::net::{self, Endpoint, Stream, WireError};
 use crate::protocol::{Answer, Attached, MAX_OPENING, Opening, PROTOCOL, Refusal, Window};
 use crate::sys::verbs::{Queue, QueueAddress};
 use crate::{Channel, Epoch, RdmaError};
@@ -21,8 +21,8 @@ use crate::{Channel, Epoch, RdmaError};
 const MAX_NAME: usize = 128;
 
 /// `url` is that of the listener to which the client has come.
-pub(super) fn serve(ledger: &Ledger, socket: Socket, url: &Endpoint) {
-    match (Visit { ledger, socket: &Arc::new(socket), url }).open() {
+pub(super) fn serve(ledger: &Ledger, stream: Stream, url: &Endpoint) {
+    match (Visit { ledger, stream: &Arc::new(stream), url }).open() {
         Ok(()) | Err(WireError::Closed) => {}
         Err(error @ WireError::Io(_)) => log::debug!("dropped a client: {error}"),
         Err(error) => log::warn!("dropped a client: {error}"),
@@ -37,7 +37,7 @@ impl From<RdmaError> for Refusal {
 
 struct Visit<'a> {
     ledger: &'a Ledger,
-    socket: &'a Arc<Socket>,
+    stream: &'a Arc<Stream>,
     url: &'a Endpoint,
 }
 
@@ -52,9 +52,9 @@ impl Visit<'_> {
     }
 
     fn open(&self) -> Result<(), WireError> {
-        let Self { ledger, socket, .. } = *self;
-        PROTOCOL.greet(&**socket)?;
-        let answer = match net::receive(&**socket, MAX_OPENING)? {
+        let Self { ledger, stream, .. } = *self;
+        PROTOCOL.greet(&**stream)?;
+        let answer = match net::receive(&**stream, MAX_OPENING)? {
             Opening::Status => Ok(Answer::Status(ledger.status())),
             Opening::Offer { name } => Ok(Answer::Status(ledger.offer(&name))),
             Opening::Lend { brick, .. }
@@ -93,11 +93,11 @@ impl Visit<'_> {
             )),
             Opening::Attach { lease, key, client, channel, queue, .. } => {
                 let attach =
-                    |loan: Arc<Loan>| loan.attach(socket.clone(), client, channel).map(|()| loan);
+                    |loan: Arc<Loan>| loan.attach(stream.clone(), client, channel).map(|()| loan);
                 match ledger.open(lease, &key).and_then(attach) {
                     Ok(loan) => {
                         let outcome = self.stay(&loan, channel, queue);
-                        loan.detach(socket);
+                        loan.detach(stream);
                         return outcome;
                     }
                     Err(refusal) => Err(refusal),
@@ -108,10 +108,10 @@ impl Visit<'_> {
     }
 
     fn answer(&self, answer: &Answer, file: Option<&File>) -> Result<(), WireError> {
-        net::send(&**self.socket, answer)?;
+        net::send(&**self.stream, answer)?;
         if let Some(file) = file {
-            let stream = UnixStream::from(OwnedFd::from(self.socket.try_clone()?));
-            stream.send_with_fd(&[0_u8][..], file.as_raw_fd()).map_err(io::Error::from)?;
+            let socket = UnixStream::from(OwnedFd::from(self.stream.socket().try_clone()?));
+            socket.send_with_fd(&[0_u8][..], file.as_raw_fd()).map_err(io::Error::from)?;
         }
         Ok(())
     }
@@ -119,7 +119,7 @@ impl Visit<'_> {
     /// Pins new segments for RDMA now, so that no write to them can fail for lack of room.
     fn prepare(&self, memory: &mut Memory) -> Result<Answer, Refusal> {
         if self.has_rdma() {
-            memory.expose(|| self.ledger.settings.rdma.resolve_for(self.socket))?;
+            memory.expose(|| self.ledger.settings.rdma.resolve_for(self.stream.socket()))?;
         }
         Ok(Answer::Lent(memory.offsets().into_keys().collect()))
     }
@@ -130,7 +130,8 @@ impl Visit<'_> {
         peer: &QueueAddress,
     ) -> Result<(Queue, Window), Refusal> {
         let settings = &self.ledger.settings;
-        let (domain, segments) = memory.expose(|| settings.rdma.resolve_for(self.socket))?;
+        let (domain, segments) =
+            memory.expose(|| settings.rdma.resolve_for(self.stream.socket()))?;
         let queue = Queue::new(&domain, 1, true).map_err(RdmaError::of("make a queue pair"))?;
         queue.connect(peer, settings.timeout).map_err(RdmaError::of("connect to the client"))?;
         let window = Window { queue: queue.address, segments };
@@ -145,7 +146,7 @@ impl Visit<'_> {
         queue: Option<(QueueAddress, Epoch)>,
     ) -> Result<(), WireError> {
         let grant = |(peer, epoch)| {
-            loan.grant(self.socket, epoch, |memory| self.open_window(memory, &peer))
+            loan.grant(self.stream, epoch, |memory| self.open_window(memory, &peer))
         };
         let window = match queue.map_or(Ok(None), grant) {
             Ok(window) => window,
@@ -153,13 +154,13 @@ impl Visit<'_> {
         };
         // Only the bulk channel has a heartbeat, and a local client's death closes its socket.
         if self.is_local() || channel == Channel::Demand {
-            self.socket.set_read_timeout(None)?;
+            self.stream.socket().set_read_timeout(None)?;
         }
         let shares = self.is_local() && channel == Channel::Demand;
         let file = if shares { loan.with_memory(Memory::read_only_file)? } else { None };
         let (shaping, shared) = (self.ledger.settings.shaping, file.is_some());
         self.answer(&Answer::Attached(Attached { shaping, shared, window }), file.as_ref())?;
         drop(file);
-        Session { loan, socket: self.socket }.run()
+        Session { loan, stream: self.stream }.run()
     }
 }

@@ -9,7 +9,7 @@ use parking_lot::{RwLock, RwLockReadGuard};
 
 use super::memory::Memory;
 use crate::identity::Key;
-use crate::net::Socket;
+use crate::net::Stream;
 use crate::protocol::Refusal;
 use crate::sys::verbs::Queue;
 use crate::{Channel, Epoch, LeaseId, LeaseStatus};
@@ -35,7 +35,7 @@ pub(super) struct State {
 }
 
 struct Connection {
-    socket: Arc<Socket>,
+    stream: Arc<Stream>,
     client: u64,
     channel: Channel,
     claimed: Option<Epoch>,
@@ -46,7 +46,7 @@ struct Connection {
 impl State {
     fn close(&mut self, which: impl Fn(&Connection) -> bool) {
         for connection in self.connections.extract_if(.., |connection| which(connection)) {
-            let _ = connection.socket.shutdown(Shutdown::Both);
+            connection.stream.shut(Shutdown::Both);
         }
         self.note_owner();
     }
@@ -109,27 +109,27 @@ impl Loan {
     /// Admits `socket` in place of the client's earlier connection, whose writes can no longer land.
     pub(super) fn attach(
         &self,
-        socket: Arc<Socket>,
+        stream: Arc<Stream>,
         client: u64,
         channel: Channel,
     ) -> Result<(), Refusal> {
         let mut state = self.state.write();
         state.epoch.ok_or(Refusal::UnknownLease)?;
         state.close(|earlier| (earlier.client, earlier.channel) == (client, channel));
-        state.connections.push(Connection { socket, client, channel, claimed: None, queue: None });
+        state.connections.push(Connection { stream, client, channel, claimed: None, queue: None });
         Ok(())
     }
 
     /// Gives `socket` the queue pair that `open` makes, if `epoch` owns the memory.
     pub(super) fn grant<T>(
         &self,
-        socket: &Arc<Socket>,
+        stream: &Arc<Stream>,
         epoch: Epoch,
         open: impl FnOnce(&mut Memory) -> Result<(Queue, T), Refusal>,
     ) -> Result<Option<T>, Refusal> {
         let state = &mut *self.state.write();
         let connection =
-            state.connections.iter_mut().find(|open| Arc::ptr_eq(&open.socket, socket));
+            state.connections.iter_mut().find(|open| Arc::ptr_eq(&open.stream, stream));
         let Some(connection) = connection.filter(|_| state.epoch == Some(epoch)) else {
             return Ok(None);
         };
@@ -138,16 +138,16 @@ impl Loan {
         Ok(Some(granted))
     }
 
-    pub(super) fn detach(&self, socket: &Arc<Socket>) {
-        self.state.write().close(|connection| Arc::ptr_eq(&connection.socket, socket));
+    pub(super) fn detach(&self, stream: &Arc<Stream>) {
+        self.state.write().close(|connection| Arc::ptr_eq(&connection.stream, stream));
     }
 
     /// Takes a bid for the lease, and returns the epoch that holds afterwards. A bid loses if its
     /// table's `version` is not the latest.
-    pub(super) fn claim(&self, socket: &Arc<Socket>, bid: Epoch, version: u64) -> Option<Epoch> {
+    pub(super) fn claim(&self, stream: &Arc<Stream>, bid: Epoch, version: u64) -> Option<Epoch> {
         let state = &mut *self.state.write();
         let mut connections = state.connections.iter_mut();
-        let connection = connections.find(|connection| Arc::ptr_eq(&connection.socket, socket))?;
+        let connection = connections.find(|connection| Arc::ptr_eq(&connection.stream, stream))?;
         connection.claimed = Some(bid);
         let (client, before) = (connection.client, state.epoch?);
         if version >= state.version && before.after_bid(bid) == bid {
@@ -164,11 +164,11 @@ impl Loan {
     /// While the guard lives, `epoch` owns the memory and `socket` may use it.
     pub(super) fn admit(
         &self,
-        socket: &Arc<Socket>,
+        stream: &Arc<Stream>,
         epoch: Epoch,
     ) -> Option<RwLockReadGuard<'_, State>> {
         let state = self.state.read();
-        let attached = state.connections.iter().any(|open| Arc::ptr_eq(&open.socket, socket));
+        let attached = state.connections.iter().any(|open| Arc::ptr_eq(&open.stream, stream));
         (attached && state.epoch == Some(epoch)).then_some(state)
     }
 

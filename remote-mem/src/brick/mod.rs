@@ -67,7 +67,7 @@ impl Brick {
                 ledger.settings.rdma.resolve(None)?;
             }
             let (timeout, ledger) = (ledger.settings.timeout, ledger.clone());
-            let serve = move |socket| connection::serve(&ledger, socket, &url);
+            let serve = move |stream| connection::serve(&ledger, stream, &url);
             listener.serve("brick", timeout, serve).map_err(Error::system("start a thread"))?;
         }
         Ok(Self { ledger, listeners })

@@ -7,18 +7,18 @@ use std::sync::atomic::Ordering;
 use zerocopy::IntoBytes;
 
 use super::loan::Loan;
-use crate::net::{Socket, WireError};
+use crate::net::{Stream, WireError};
 use crate::protocol::{Address, Header, MAX_BATCH, MAX_RUN, code, send_pages};
 use crate::{PAGE_SIZE, PageBuf, SEGMENT_SIZE};
 
 pub(super) struct Session<'a> {
     pub(super) loan: &'a Loan,
-    pub(super) socket: &'a Arc<Socket>,
+    pub(super) stream: &'a Arc<Stream>,
 }
 
 impl Session<'_> {
     pub(super) fn run(&self) -> Result<(), WireError> {
-        let mut output = &**self.socket;
+        let mut output = &**self.stream;
         // Smaller than a page, so that pages bypass it.
         let mut input = BufReader::with_capacity(1024, output);
         let mut addresses = [Address(0); MAX_BATCH];
@@ -41,7 +41,7 @@ impl Session<'_> {
                 }
                 code::DISCARD => self.discard(&request, addresses).map(|()| request.epoch),
                 code::CLAIM if request.epoch.nonce != 0 => {
-                    self.loan.claim(self.socket, request.epoch, request.zeros).ok_or(code::STALE)
+                    self.loan.claim(self.stream, request.epoch, request.zeros).ok_or(code::STALE)
                 }
                 _ => Err(code::INVALID),
             };
@@ -57,7 +57,7 @@ impl Session<'_> {
         addresses: &[Address],
         pages: &mut [PageBuf],
     ) -> Result<(), u32> {
-        let memory = &self.loan.admit(self.socket, request.epoch).ok_or(code::STALE)?.memory;
+        let memory = &self.loan.admit(self.stream, request.epoch).ok_or(code::STALE)?.memory;
         self.loan.pages_read.fetch_add(addresses.len() as u64, Ordering::Relaxed);
         for (address, page) in addresses.iter().zip(pages) {
             memory.page(*address).ok_or(code::INVALID)?.copy_to(page);
@@ -70,7 +70,7 @@ impl Session<'_> {
             usize::try_from(request.zeros).ok().filter(|count| (1..=MAX_RUN).contains(count));
         let count = count.ok_or(code::INVALID)?;
         for &first in addresses {
-            let memory = &self.loan.admit(self.socket, request.epoch).ok_or(code::STALE)?.memory;
+            let memory = &self.loan.admit(self.stream, request.epoch).ok_or(code::STALE)?.memory;
             let fits = first.offset_in_segment() + count * PAGE_SIZE <= SEGMENT_SIZE;
             memory.page(first).filter(|_| fits).ok_or(code::INVALID)?;
             self.loan.pages_written.fetch_add(count as u64, Ordering::Relaxed);
@@ -80,7 +80,7 @@ impl Session<'_> {
     }
 
     fn write(&self, request: &Header, addresses: &[Address], pages: &[PageBuf]) -> Result<(), u32> {
-        let memory = &self.loan.admit(self.socket, request.epoch).ok_or(code::STALE)?.memory;
+        let memory = &self.loan.admit(self.stream, request.epoch).ok_or(code::STALE)?.memory;
         self.loan.pages_written.fetch_add(addresses.len() as u64, Ordering::Relaxed);
         let mut hole = 0;
         for (index, address) in addresses.iter().enumerate() {

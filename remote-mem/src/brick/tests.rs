@@ -1,4 +1,4 @@
-use std::io::{Read, Write};
+use std::io::Write;
 use std::thread;
 use std::time::Instant;
 
@@ -7,18 +7,25 @@ use zerocopy::IntoBytes;
 use super::*;
 use crate::identity::{Key, random};
 use crate::link::{BulkLink, RdmaBulk, RdmaEnd};
-use crate::net::Socket;
-use crate::protocol::{Address, Answer, Header, Opening, PROTOCOL, code};
+use crate::net::{Stream, Tls};
+use crate::protocol::{Address, Answer, Header, Opening, code};
 use crate::{
     BrickClient, Channel, Epoch, Health, Lease, LeaseId, LeaseSettings, PAGE_SIZE, Page, PageBuf,
     SEGMENT_SIZE,
 };
 
+mod fuzzing;
+
 const TIMEOUT: Duration = Duration::from_secs(10);
 
 impl Brick {
     pub(crate) fn at(url: &str, segments: usize) -> Self {
-        let listener = Listener::bind(&url.parse().unwrap(), images::Lab::is_inside()).unwrap();
+        Self::with_tls(url, segments, None)
+    }
+
+    pub(crate) fn with_tls(url: &str, segments: usize, tls: Option<&Tls>) -> Self {
+        let listener =
+            Listener::bind_with(&url.parse().unwrap(), tls, images::Lab::is_inside()).unwrap();
         Self::start(BrickSettings::new(segments * SEGMENT_SIZE), vec![listener]).unwrap()
     }
 
@@ -43,8 +50,17 @@ impl Brick {
         });
     }
 
+    /// The timeout is long, because the lab's one CPU can keep a peer waiting.
+    pub(crate) fn lease_settings(&self) -> LeaseSettings {
+        LeaseSettings {
+            timeout: Duration::from_secs(60),
+            tls: self.listeners[0].tls.clone(),
+            ..LeaseSettings::default()
+        }
+    }
+
     fn client(&self) -> BrickClient {
-        BrickClient::new(self.url(), TIMEOUT)
+        BrickClient::new(self.url(), TIMEOUT).with_tls(self.lease_settings().tls)
     }
 }
 
@@ -85,10 +101,10 @@ impl<'a> Borrower<'a> {
         Self { brick, lease, key, epoch, page: Address::new(segments[0], 7) }
     }
 
-    fn attach(&self, key: Key, client: u64) -> Result<Socket> {
+    fn attach(&self, key: Key, client: u64) -> Result<Stream> {
         let (brick, lease, channel) = (self.brick.ledger.id, self.lease, Channel::Bulk);
         let attach = Opening::Attach { brick, lease, key, client, channel, queue: None };
-        self.brick.client().ask(&attach).map(|(_, socket)| socket)
+        self.brick.client().ask(&attach).map(|(_, stream)| stream)
     }
 
     fn link(&self, client: u64) -> BulkLink {
@@ -110,7 +126,7 @@ fn a_lease_opens_only_with_its_key_and_reaches_only_its_own_segments() {
     let brick = Brick::on_loopback(2);
     let (ours, theirs) = (Borrower::new(&brick), Borrower::new(&brick));
     assert!(write(&mut theirs.link(1), theirs.epoch, theirs.page, 5));
-    assert!(theirs.attach(ours.key, 1).unwrap_err().to_string().contains("key is wrong"));
+    assert!(theirs.attach(ours.key, 1).err().unwrap().to_string().contains("key is wrong"));
     assert_eq!(read(&mut ours.link(1), ours.epoch, theirs.page), None);
     assert!(!write(&mut ours.link(1), ours.epoch, theirs.page, 6));
     assert_eq!(read(&mut theirs.link(1), theirs.epoch, theirs.page), Some(5));
@@ -124,16 +140,16 @@ pub(crate) fn a_queue_pair_reaches_no_other_lease(brick: &Brick) {
         let (channel, queue) = (Channel::Demand, Some((end.address(), epoch)));
         let attach =
             Opening::Attach { brick: brick.ledger.id, lease, key, client: 1, channel, queue };
-        let (Answer::Attached(answer), socket) = brick.client().ask(&attach).unwrap() else {
+        let (Answer::Attached(answer), stream) = brick.client().ask(&attach).unwrap() else {
             panic!()
         };
-        (end, answer.window.unwrap(), socket)
+        (end, answer.window.unwrap(), stream)
     };
     let (ours, theirs) = (Borrower::new(brick), Borrower::new(brick));
-    let (end, mut window, socket) = open(&ours);
+    let (end, mut window, stream) = open(&ours);
     window.segments.extend(open(&theirs).1.segments);
     let rdma = RdmaBulk::new(end.connect(Some(window)).unwrap());
-    let mut link = BulkLink::new(socket, Shaping::default()).with_rdma(Some(rdma));
+    let mut link = BulkLink::new(stream, Shaping::default()).with_rdma(Some(rdma));
     assert_eq!(read(&mut link, ours.epoch, ours.page), Some(0));
     assert_eq!(read(&mut link, ours.epoch, theirs.page), None);
 }
@@ -175,7 +191,7 @@ fn a_write_in_flight_does_not_land_after_a_hand_over_or_a_reconnection() {
     for hand_over in [true, false] {
         let brick = Brick::on_loopback(1);
         let owner = Borrower::new(&brick);
-        let mut slow = owner.attach(owner.key, 1).unwrap();
+        let mut slow = &owner.attach(owner.key, 1).unwrap();
         let header = Header::new(code::WRITE, 1, 0, owner.epoch);
         slow.write_all(&[header.as_bytes(), owner.page.as_bytes(), &[1; 100]].concat()).unwrap();
 
@@ -242,30 +258,7 @@ fn a_client_with_direct_access_cannot_cut_the_brick_s_file() {
     let folder = tempfile::tempdir().unwrap();
     let brick = Brick::at(&format!("unix:{}/brick", folder.path().display()), 1);
     let Borrower { lease, key, .. } = Borrower::new(&brick);
-    let (_, socket) =
+    let (_, stream) =
         brick.client().ask(&Opening::Map { brick: brick.ledger.id, lease, key }).unwrap();
-    assert!(crate::link::receive_file(socket).unwrap().set_len(0).is_err());
-}
-
-#[test]
-fn garbage_ends_only_its_own_connection() {
-    let brick = Brick::on_loopback(1);
-    let owner = Borrower::new(&brick);
-    let mut link = owner.link(1);
-    assert!(write(&mut link, owner.epoch, owner.page, 3));
-    let mut random = fastrand::Rng::with_seed(3);
-    for round in 0..200 {
-        let mut socket = if round % 2 == 0 {
-            owner.attach(owner.key, 2).unwrap()
-        } else {
-            let socket = brick.url().connect(TIMEOUT).unwrap();
-            PROTOCOL.greet(&socket).map(|()| socket).unwrap()
-        };
-        // Mostly small bytes, which make plausible codes and lengths.
-        let bytes: Vec<u8> = (0..200).map(|_| random.u8(..).saturating_sub(200) % 6).collect();
-        let _ = socket.write_all(&bytes);
-        let _ = socket.shutdown(std::net::Shutdown::Write);
-        let _ = socket.read_to_end(&mut Vec::new());
-    }
-    assert_eq!(brick.client().status().unwrap().leases.len(), 1);
+    assert!(crate::link::receive_file(stream.into_socket()).unwrap().set_len(0).is_err());
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::net::{self, Endpoint, Socket, WireError};
+use crate::net::{self, Endpoint, Stream, Tls, WireError};
 use crate::protocol::{Answer, MAX_ANSWER, Opening, PROTOCOL, Refusal};
 use crate::{BrickStatus, Error, LeaseId, Result};
 
@@ -11,12 +11,19 @@ use crate::{BrickStatus, Error, LeaseId, Result};
 pub struct BrickClient {
     pub(super) url: Endpoint,
     pub(super) timeout: Duration,
+    tls: Option<Tls>,
 }
 
 impl BrickClient {
     /// A client that gives up on a silent brick after `timeout`.
     pub fn new(url: Endpoint, timeout: Duration) -> Self {
-        Self { url, timeout }
+        Self { url, timeout, tls: None }
+    }
+
+    /// The same, for a brick that may want TLS.
+    #[must_use]
+    pub fn with_tls(self, tls: Option<Tls>) -> Self {
+        Self { tls, ..self }
     }
 
     /// What the brick has lent.
@@ -41,22 +48,25 @@ impl BrickClient {
         self.ask(&Opening::Reclaim { lease }).map(drop)
     }
 
-    pub(super) fn connect(&self) -> Result<Socket> {
-        let socket = self.url.connect(self.timeout);
-        socket.map_err(|cause| Error::Unreachable { url: self.url.clone(), cause })
+    pub(super) fn connect(&self) -> Result<Stream> {
+        let stream = Stream::connect(&self.url, self.tls.as_ref(), self.timeout);
+        stream.map_err(|cause| match cause.kind() {
+            std::io::ErrorKind::InvalidData => self.wire(cause),
+            _ => Error::Unreachable { url: self.url.clone(), cause },
+        })
     }
 
-    pub(crate) fn ask(&self, opening: &Opening) -> Result<(Answer, Socket)> {
-        let socket = self.connect()?;
-        Ok((self.ask_on(&socket, opening)?, socket))
+    pub(crate) fn ask(&self, opening: &Opening) -> Result<(Answer, Stream)> {
+        let stream = self.connect()?;
+        Ok((self.ask_on(&stream, opening)?, stream))
     }
 
-    pub(super) fn ask_on(&self, socket: &Socket, opening: &Opening) -> Result<Answer> {
+    pub(super) fn ask_on(&self, stream: &Stream, opening: &Opening) -> Result<Answer> {
         let url = || self.url.clone();
         let exchange = || {
-            PROTOCOL.greet(socket)?;
-            net::send(socket, opening)?;
-            net::receive(socket, MAX_ANSWER)
+            PROTOCOL.greet(stream)?;
+            net::send(stream, opening)?;
+            net::receive(stream, MAX_ANSWER)
         };
         match exchange().map_err(|cause| self.wire(cause))? {
             Answer::Refused(Refusal::OtherBrick) => Err(Error::Restarted(url())),

@@ -59,10 +59,11 @@ impl Lease {
             }
             let client = self.settings().client(&lender.url);
             let map = Opening::Map { brick: lender.id, lease: ticket.id, key: lender.key };
-            let (Answer::Mapped(offsets), socket) = client.ask(&map)? else {
+            let (Answer::Mapped(offsets), stream) = client.ask(&map)? else {
                 return Err(client.confused());
             };
-            let file = Arc::new(receive_file(socket).map_err(|error| client.wire(error))?);
+            let file =
+                Arc::new(receive_file(stream.into_socket()).map_err(|error| client.wire(error))?);
             for (index, replicas) in lent {
                 let offset = offsets.get(&replicas[0].segment).ok_or_else(|| client.confused())?;
                 region.share(pages_of(region, index), Some((&file, *offset)))?;

@@ -13,7 +13,7 @@ use crate::link::{
     BulkLink, Demand, DemandLink, LinkError, Pacer, Port, RdmaBulk, RdmaDemand, RdmaEnd,
     SharedLink, StreamLink,
 };
-use crate::net::{Endpoint, Socket};
+use crate::net::{Endpoint, Stream};
 use crate::protocol::{Answer, Attached, Opening, Refusal};
 use crate::{Channel, Error, Health, Result};
 
@@ -29,38 +29,41 @@ pub(super) struct Keeper {
 impl Keeper {
     fn client(&self) -> BrickClient {
         BrickClient::new(self.lender.url.clone(), self.roster.patience())
+            .with_tls(self.roster.settings.tls.clone())
     }
 
     /// Returns the connection, the brick's answer, and for `rdma://` our end of a queue pair.
-    fn attach(&self, channel: Channel) -> Result<(Socket, Attached, Option<RdmaEnd>)> {
+    fn attach(&self, channel: Channel) -> Result<(Stream, Attached, Option<RdmaEnd>)> {
         let (Lender { id: brick, key, .. }, client) = (self.lender.clone(), self.client());
-        let (socket, choice) = (client.connect()?, &self.roster.settings.rdma);
-        let open = || RdmaEnd::new(choice.resolve_for(&socket)?, client.timeout);
+        let (stream, choice) = (client.connect()?, &self.roster.settings.rdma);
+        let open = || RdmaEnd::new(choice.resolve_for(stream.socket())?, client.timeout);
         let end = matches!(client.url, Endpoint::Rdma(_)).then(open).transpose()?;
         let queue = end.as_ref().map(|end| (end.address(), *self.roster.epoch.lock()));
         let lease = self.roster.view.read().ticket.id;
         let attach =
             Opening::Attach { brick, lease, key, client: self.roster.process, channel, queue };
-        let Answer::Attached(mut answer) = client.ask_on(&socket, &attach)? else {
+        let Answer::Attached(mut answer) = client.ask_on(&stream, &attach)? else {
             return Err(client.confused());
         };
         let end = end.map(|end| end.connect(answer.window.take())).transpose()?;
-        Ok((socket, answer, end))
+        Ok((stream, answer, end))
     }
 
     pub(super) fn connect(&self) -> Result<()> {
-        let (socket, answer, end) = self.attach(Channel::Demand)?;
+        let (stream, answer, end) = self.attach(Channel::Demand)?;
         let wire = |error| self.client().wire(error);
         let link: Box<dyn DemandLink> = match end {
-            Some(end) => Box::new(RdmaDemand::new(end, socket)),
-            None if answer.shared => Box::new(SharedLink::new(socket).map_err(wire)?),
-            None => Box::new(StreamLink::new(socket).map_err(wire)?),
+            Some(end) => Box::new(RdmaDemand::new(end, stream)),
+            None if answer.shared && matches!(self.lender.url, Endpoint::Unix(_)) => {
+                Box::new(SharedLink::new(stream.into_socket()).map_err(wire)?)
+            }
+            None => Box::new(StreamLink::new(stream).map_err(wire)?),
         };
         self.port.connect(Demand { link, pacer: Pacer::new(answer.shaping) }, || {
-            let (socket, answer, end) = self.attach(Channel::Bulk)?;
+            let (stream, answer, end) = self.attach(Channel::Bulk)?;
             // A write to a silent peer waits twice: it first returns with the part that was buffered.
-            socket.set_write_timeout(Some(self.roster.patience() / 2)).map_err(wire)?;
-            let mut link = BulkLink::new(socket, answer.shaping).with_rdma(end.map(RdmaBulk::new));
+            stream.socket().set_write_timeout(Some(self.roster.patience() / 2)).map_err(wire)?;
+            let mut link = BulkLink::new(stream, answer.shaping).with_rdma(end.map(RdmaBulk::new));
             // Before anyone else has the link, whose request would be refused and end it.
             let asserted = self.assert_ownership(&mut link);
             asserted.map(|()| link).map_err(|error| self.client().wire(io::Error::other(error)))

@@ -37,7 +37,7 @@ pub use ticket::{MAX_REPLICAS, Ticket};
 
 use crate::identity::random;
 use crate::link::Port;
-use crate::net::Endpoint;
+use crate::net::{Endpoint, Tls};
 use crate::{Epoch, Error, LeaseId, RdmaChoice, Result};
 
 /// Whether remote pages can be had.
@@ -77,6 +77,8 @@ pub struct LeaseSettings {
     pub replicas: usize,
     /// The port for `rdma://` bricks.
     pub rdma: RdmaChoice,
+    /// For every brick but those on Unix sockets. With RDMA, it covers only the set-up.
+    pub tls: Option<Tls>,
 }
 
 impl Default for LeaseSettings {
@@ -86,13 +88,14 @@ impl Default for LeaseSettings {
             timeout: Duration::from_secs(10),
             replicas: 1,
             rdma: RdmaChoice::default(),
+            tls: None,
         }
     }
 }
 
 impl LeaseSettings {
     fn client(&self, url: &Endpoint) -> BrickClient {
-        BrickClient::new(url.clone(), self.timeout)
+        BrickClient::new(url.clone(), self.timeout).with_tls(self.tls.clone())
     }
 
     fn failover(&self) -> Duration {

@@ -5,7 +5,7 @@ use std::time::Instant;
 use zerocopy::IntoBytes;
 
 use super::{LinkError, Pacer, RdmaBulk, Shaping, accepted};
-use crate::net::Socket;
+use crate::net::Stream;
 use crate::protocol::{Address, Header, MAX_BATCH, MAX_RUN, code, send_parts};
 use crate::{Epoch, PAGE_SIZE, PageBuf};
 
@@ -13,15 +13,15 @@ use crate::{Epoch, PAGE_SIZE, PageBuf};
 const PIPELINE: usize = 16;
 
 pub(crate) struct BulkLink {
-    socket: Socket,
+    stream: Stream,
     pacer: Pacer,
     /// What carries the pages, if not the socket.
     rdma: Option<RdmaBulk>,
 }
 
 impl BulkLink {
-    pub(crate) fn new(socket: Socket, shaping: Shaping) -> Self {
-        Self { socket, pacer: Pacer::new(shaping), rdma: None }
+    pub(crate) fn new(stream: Stream, shaping: Shaping) -> Self {
+        Self { stream, pacer: Pacer::new(shaping), rdma: None }
     }
 
     pub(crate) fn with_rdma(self, rdma: Option<RdmaBulk>) -> Self {
@@ -29,12 +29,12 @@ impl BulkLink {
     }
 
     fn reply(&mut self) -> Result<Header, LinkError> {
-        accepted(Header::read(&mut self.socket)?)
+        accepted(Header::read(&mut &self.stream)?)
     }
 
     /// Bids for the lease with a table of this `version`, and returns the epoch that holds afterwards.
     pub(crate) fn claim(&mut self, bid: Epoch, version: u64) -> Result<Epoch, LinkError> {
-        send_parts(&self.socket, [Header::new(code::CLAIM, 0, version, bid).as_bytes()])?;
+        send_parts(&self.stream, [Header::new(code::CLAIM, 0, version, bid).as_bytes()])?;
         Ok(self.reply()?.epoch)
     }
 
@@ -61,9 +61,9 @@ impl BulkLink {
         pages: &mut [PageBuf],
     ) -> Result<usize, LinkError> {
         let request = Header::new(code::READ, addresses.len(), 0, epoch);
-        let mut bytes = send_parts(&self.socket, [request.as_bytes(), addresses.as_bytes()])?;
+        let mut bytes = send_parts(&self.stream, [request.as_bytes(), addresses.as_bytes()])?;
         let reply = self.reply()?;
-        reply.read_pages(&mut self.socket, pages)?;
+        reply.read_pages(&mut &self.stream, pages)?;
         for (index, page) in pages.iter_mut().enumerate() {
             if reply.is_zero(index) { page.fill(0) } else { bytes += PAGE_SIZE }
         }
@@ -106,7 +106,7 @@ impl BulkLink {
             for batch in window {
                 let header = Header::new(code::DISCARD, batch.len(), batch[0].0 as u64, epoch);
                 let addresses = Vec::from_iter(batch.iter().map(|(_, address)| *address));
-                send_parts(&self.socket, [header.as_bytes(), addresses.as_bytes()])?;
+                send_parts(&self.stream, [header.as_bytes(), addresses.as_bytes()])?;
             }
             window.iter().try_for_each(|_| self.reply().map(drop))?;
         }
@@ -129,7 +129,7 @@ impl BulkLink {
                 let addresses: Vec<_> = batch.iter().map(|(address, _)| *address).collect();
                 let pages = batch.iter().filter_map(|(_, page)| page.map(|page| &page[..]));
                 let parts = [header.as_bytes(), addresses.as_bytes()].into_iter().chain(pages);
-                bytes += send_parts(&self.socket, parts)? + size_of::<Header>();
+                bytes += send_parts(&self.stream, parts)? + size_of::<Header>();
             }
             for _ in window.chunks(MAX_BATCH) {
                 self.reply()?;

@@ -53,7 +53,7 @@ fn accepted(reply: Header) -> Result<Header, LinkError> {
     }
 }
 
-/// Fetches pages for the fault thread, so it never blocks and never allocates.
+/// Fetches pages for the fault thread, so it never blocks, and allocates only for TLS.
 pub(crate) trait DemandLink: Send {
     /// Asks for a batch of pages.
     fn request(&mut self, epoch: Epoch, addresses: &[Address]) -> Result<(), LinkError>;

@@ -13,7 +13,7 @@ use vm_memory::{MmapRegion, VolatileMemory, VolatileSlice};
 
 use super::{DemandLink, LinkError, MAX_IN_FLIGHT};
 use crate::identity::SegmentId;
-use crate::net::{Socket, WireError};
+use crate::net::{Stream, WireError};
 use crate::patience::Patience;
 use crate::protocol::{Address, MAX_BATCH, Window};
 use crate::sys::verbs::{Direction, Domain, Queue, QueueAddress, Registration, Remote, Transfer};
@@ -92,7 +92,7 @@ impl RdmaEnd {
 pub(crate) struct RdmaDemand {
     end: RdmaEnd,
     /// The brick keeps its end for as long as this is open.
-    _socket: Socket,
+    _stream: Stream,
     /// Reads since the start. Each has the slot of its number, round the buffer.
     posted: usize,
     completed: usize,
@@ -102,10 +102,10 @@ pub(crate) struct RdmaDemand {
 }
 
 impl RdmaDemand {
-    pub(crate) fn new(end: RdmaEnd, socket: Socket) -> Self {
+    pub(crate) fn new(end: RdmaEnd, stream: Stream) -> Self {
         Self {
             end,
-            _socket: socket,
+            _stream: stream,
             posted: 0,
             completed: 0,
             taken: 0,

@@ -6,14 +6,14 @@ use std::os::fd::{AsFd, BorrowedFd};
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::{DemandLink, LinkError, accepted};
-use crate::net::{Socket, WireError};
+use crate::net::{Stream, WireError};
 use crate::protocol::{Address, Header, code, send_parts};
 use crate::{Epoch, PAGE_SIZE, PageBuf};
 
 const REPLY: usize = size_of::<Header>() + PAGE_SIZE;
 
 pub(crate) struct StreamLink {
-    socket: Socket,
+    stream: Stream,
     /// A whole number of replies, so that none ever wraps around.
     buffer: Box<[u8]>,
     start: usize,
@@ -21,16 +21,16 @@ pub(crate) struct StreamLink {
 }
 
 impl StreamLink {
-    pub(crate) fn new(socket: Socket) -> io::Result<Self> {
-        socket.set_nonblocking(true)?;
-        Ok(Self { socket, buffer: vec![0; 16 * REPLY].into(), start: 0, end: 0 })
+    pub(crate) fn new(stream: Stream) -> io::Result<Self> {
+        stream.socket().set_nonblocking(true)?;
+        Ok(Self { stream, buffer: vec![0; 16 * REPLY].into(), start: 0, end: 0 })
     }
 }
 
 impl DemandLink for StreamLink {
     fn request(&mut self, epoch: Epoch, addresses: &[Address]) -> Result<(), LinkError> {
         let header = Header::new(code::FETCH, addresses.len(), 0, epoch);
-        send_parts(&self.socket, [header.as_bytes(), addresses.as_bytes()])?;
+        send_parts(&self.stream, [header.as_bytes(), addresses.as_bytes()])?;
         Ok(())
     }
 
@@ -38,11 +38,12 @@ impl DemandLink for StreamLink {
         if self.start == self.end {
             (self.start, self.end) = (0, 0);
         }
-        if self.end - self.start < REPLY {
-            match self.socket.read(&mut self.buffer[self.end..]) {
+        // Until the socket has no more, for a reply may be in two of TLS's records.
+        while self.end - self.start < REPLY {
+            match (&self.stream).read(&mut self.buffer[self.end..]) {
                 Ok(0) => return Err(WireError::Closed.into()),
                 Ok(size) => self.end += size,
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Ok(None),
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => break,
                 Err(error) => return Err(error.into()),
             }
         }
@@ -54,7 +55,8 @@ impl DemandLink for StreamLink {
     }
 
     fn signal(&mut self) -> Option<BorrowedFd<'_>> {
-        (self.end - self.start < REPLY).then(|| self.socket.as_fd())
+        (self.end - self.start < REPLY && !self.stream.has_read_ahead())
+            .then(|| self.stream.socket().as_fd())
     }
 }
 
@@ -62,7 +64,7 @@ impl DemandLink for StreamLink {
 mod tests {
     use std::io::Write;
 
-    use socket2::{Domain, Type};
+    use socket2::{Domain, Socket, Type};
 
     use super::*;
 
@@ -70,7 +72,7 @@ mod tests {
     fn nobody_is_told_to_wait_for_a_page_that_has_been_read_ahead() {
         let ((ours, mut theirs), epoch) =
             (Socket::pair(Domain::UNIX, Type::STREAM, None).unwrap(), Epoch::first());
-        let mut link = StreamLink::new(ours).unwrap();
+        let mut link = StreamLink::new(ours.into()).unwrap();
         let reply = [Header::new(code::OK, 1, 0, epoch).as_bytes(), &[7; PAGE_SIZE]].concat();
         theirs.write_all(&reply.repeat(2)).unwrap();
         for must_wait in [false, true] {

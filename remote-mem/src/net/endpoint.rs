@@ -48,7 +48,6 @@ impl FromStr for Endpoint {
                 }
             }
             "unix" => path::absolute(rest).map(Self::Unix).map_err(|_| error("has no path")),
-
             _ => Err(error("has an unknown scheme")),
         }
     }
@@ -79,6 +78,12 @@ impl fmt::Display for Endpoint {
 }
 
 impl Endpoint {
+    /// The name or the address, unless it is a Unix socket.
+    pub(super) fn host(&self) -> Option<&str> {
+        let (Self::Tcp(address) | Self::Rdma(address)) = self else { return None };
+        Some(address.rsplit_once(':').map_or(&**address, |(host, _)| host).trim_matches(['[', ']']))
+    }
+
     /// Tries `attempt` with each address that the URL stands for, until one succeeds.
     pub(super) fn try_each<T>(
         &self,

@@ -8,6 +8,8 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 const MAX_NESTING: usize = 32;
+/// How a server that speaks TLS starts its answer to anything else.
+const TLS_ALERT: [u8; 2] = [21, 3];
 
 /// Why a peer could not be talked to.
 #[derive(Debug, thiserror::Error)]
@@ -22,6 +24,8 @@ pub enum WireError {
     Io(io::Error),
     #[error("it does not speak brickvm's {0} protocol; check the URL")]
     Foreign(&'static str),
+    #[error("it wants TLS; give --tls to both sides")]
+    WantsTls,
     #[error(
         "it speaks version {theirs} of the {name} protocol, and this program version {ours}; \
          run the same release of brickvm on both sides"
@@ -59,7 +63,11 @@ impl Protocol {
     pub fn greet(&self, mut stream: impl Read + Write) -> Result<(), WireError> {
         stream.write_all(&[&self.magic[..], &self.version.to_le_bytes()].concat())?;
         let (mut magic, mut version) = ([0; 8], [0; 4]);
-        stream.read_exact(&mut magic)?;
+        stream.read_exact(&mut magic[..2])?;
+        if magic.starts_with(&TLS_ALERT) {
+            return Err(WireError::WantsTls);
+        }
+        stream.read_exact(&mut magic[2..])?;
         if magic != self.magic {
             return Err(WireError::Foreign(self.name));
         }

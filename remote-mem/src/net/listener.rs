@@ -1,19 +1,23 @@
 //! Listens at an endpoint, and gives each connection a thread.
 
-use std::fs::{self, Permissions};
+use std::fmt;
+use std::fs;
 use std::io;
 use std::net::Shutdown;
-use std::os::unix::fs::{FileTypeExt, PermissionsExt};
+use std::os::unix::fs::FileTypeExt;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::sync::Arc;
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use socket2::Socket;
+use nix::sys::stat::{Mode, fchmod};
+use parking_lot::Mutex;
+use socket2::{SockAddr, Socket};
 
-use super::Endpoint;
+use super::door::Door;
 use super::endpoint::tune;
+use super::{Endpoint, Stream, Tls};
 
 const MAX_CONNECTIONS: usize = 4096;
 
@@ -30,35 +34,61 @@ pub struct ListenError {
 pub struct Listener {
     socket: Arc<Socket>,
     endpoint: Endpoint,
+    pub(crate) tls: Option<Tls>,
+    max_connections: usize,
 }
 
 impl Listener {
     /// Listens at `url`. Unless `insecure`, that must be on loopback or a Unix socket.
     pub fn bind(url: &Endpoint, insecure: bool) -> Result<Self, ListenError> {
-        let listen = |socket: Socket, address: &socket2::SockAddr| {
-            if !insecure && address.as_socket().is_some_and(|tcp| !tcp.ip().is_loopback()) {
+        Self::bind_with(url, None, insecure)
+    }
+
+    /// The same, but with `tls` it may be anywhere, and wants that of every client that comes over TCP.
+    pub fn bind_with(
+        url: &Endpoint,
+        tls: Option<&Tls>,
+        insecure: bool,
+    ) -> Result<Self, ListenError> {
+        let tls = tls.filter(|_| url.host().is_some());
+        let listen = |socket: Socket, address: &SockAddr| {
+            if tls.is_none()
+                && !insecure
+                && address.as_socket().is_some_and(|tcp| !tcp.ip().is_loopback())
+            {
                 return Err(io::Error::other(
-                    "guest memory would cross the network without authentication or encryption; \
-                     listen on loopback, or pass --insecure if the network is trusted",
+                    "anybody on the network could get in; listen on loopback, pass --tls DIR if this is for \
+                     a brick or a migration, or pass --insecure if the network is trusted",
                 ));
             }
             if let Some(path) = address.as_pathname() {
                 remove_if_abandoned(path)?;
+                // Linux gives the file the mode of its socket, so it is private from the start.
+                fchmod(&socket, Mode::S_IRUSR | Mode::S_IWUSR)?;
             }
             socket.set_reuse_address(true)?;
             socket.bind(address)?;
-            if let Some(path) = address.as_pathname() {
-                fs::set_permissions(path, Permissions::from_mode(0o600))?;
-            }
             socket.listen(1024)?;
             let endpoint = match (url, socket.local_addr()?.as_socket()) {
                 (Endpoint::Tcp(_), Some(bound)) => Endpoint::Tcp(bound.to_string()),
                 (Endpoint::Rdma(_), Some(bound)) => Endpoint::Rdma(bound.to_string()),
                 _ => url.clone(),
             };
-            Ok(Self { socket: Arc::new(socket), endpoint })
+            Ok(Self {
+                socket: Arc::new(socket),
+                endpoint,
+                tls: tls.cloned(),
+                max_connections: MAX_CONNECTIONS,
+            })
         };
         url.try_each(listen).map_err(|cause| ListenError { url: url.clone(), cause })
+    }
+
+    /// Makes [`Self::serve`] close every connection beyond so many, in the place of 4,096.
+    #[must_use]
+    pub fn limited_to(mut self, connections: usize) -> Self {
+        self.max_connections = connections;
+        self
     }
 
     /// Where it listens, with the port that the kernel chose if 0 was asked for.
@@ -76,23 +106,34 @@ impl Listener {
         &self,
         name: &'static str,
         timeout: Duration,
-        serve: impl Fn(Socket) + Send + Sync + 'static,
+        serve: impl Fn(Stream) + Send + Sync + 'static,
     ) -> io::Result<()> {
         let (listener, serve) = (self.socket.clone(), Arc::new(serve));
-        let start = move |socket: Socket| {
-            if Arc::strong_count(&serve) > MAX_CONNECTIONS {
-                return Err(io::Error::other(format!("{MAX_CONNECTIONS} are open already")));
-            }
+        let (door, tls) = (Door::new(self.max_connections), self.tls.clone());
+        let start = move |socket: Socket, peer: SockAddr| {
+            let stranger = tls.as_ref().and(peer.as_socket()).map(|peer| peer.ip());
+            let (pass, door, tls, serve) =
+                (door.enter(stranger)?, door.clone(), tls.clone(), serve.clone());
             tune(&socket, timeout)?;
-            let serve = serve.clone();
-            thread::Builder::new().name(name.into()).spawn(move || serve(socket))
+            thread::Builder::new().name(name.into()).spawn(move || {
+                let Some((tls, address)) = tls.zip(stranger) else { return serve(socket.into()) };
+                let admitted = Stream::accept(socket, &tls, timeout)
+                    .and_then(|it| Ok((it, door.enter(None)?)));
+                drop(pass);
+                match admitted {
+                    Ok((stream, _pass)) => serve(stream),
+                    Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => {}
+                    Err(error) => note_refusal(format_args!("from {address}: {error}")),
+                }
+            })
         };
         let accept = move || {
             loop {
-                match listener.accept().map(|(socket, _)| start(socket)) {
+                match listener.accept().map(|(socket, peer)| start(socket, peer)) {
                     Ok(Ok(_)) => {}
                     Err(error) if error.kind() == io::ErrorKind::InvalidInput => return,
-                    Ok(Err(error)) | Err(error) => {
+                    Ok(Err(error)) => note_refusal(format_args!("at once: {error}")),
+                    Err(error) => {
                         log::warn!("cannot take a connection: {error}");
                         thread::sleep(Duration::from_millis(10));
                     }
@@ -100,6 +141,17 @@ impl Listener {
             }
         };
         thread::Builder::new().name("accept".into()).spawn(accept).map(drop)
+    }
+}
+
+/// Anybody can cause these, so they must not fill the log.
+fn note_refusal(details: fmt::Arguments) {
+    static LAST: Mutex<Option<Instant>> = Mutex::new(None);
+    let mut last = LAST.lock();
+    if last.is_none_or(|time| time.elapsed() > Duration::from_secs(1)) {
+        *last = Some(Instant::now());
+        drop(last);
+        log::warn!("refused a connection {details}");
     }
 }
 

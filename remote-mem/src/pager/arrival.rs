@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::table::Origin;
 use super::{Changes, Pager, PagerSettings};
 use crate::link::{BulkLink, Demand, Pacer, StreamLink};
-use crate::net::Socket;
+use crate::net::Stream;
 use crate::protocol::MAX_BATCH;
 use crate::sys::Uffd;
 use crate::{
@@ -90,7 +90,7 @@ impl Pager {
 
     /// Gives the pager new connections on which the source runs [`super::serve_pages`]. It confirms
     /// that with one byte on `bulk`, ahead of any request.
-    pub fn connect_source(&self, demand: Socket, bulk: Socket) -> Result<()> {
+    pub fn connect_source(&self, demand: Stream, bulk: Stream) -> Result<()> {
         let link = Box::new(StreamLink::new(demand).map_err(Error::system("use a socket"))?);
         let demand = Demand { link, pacer: Pacer::new(Shaping::default()) };
         self.cache.source.connect(demand, || {

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::Pager;
 use super::writer::{BATCH, Survey};
 use crate::lease::Charge;
-use crate::net::{Socket, WireError};
+use crate::net::{Stream, WireError};
 use crate::protocol::{Address, Header, MAX_BATCH, code, send_pages};
 use crate::{PAGE_SIZE, Page, PageSet, Region, Result, Runs, Ticket};
 
@@ -153,12 +153,12 @@ impl Drop for Departure<'_> {
 /// Answers a destination's requests for the pages of `region` that it is `owed`, until the
 /// connection ends. `sent` is told the size of each answer.
 pub fn serve_pages(
-    socket: &Socket,
+    stream: &Stream,
     region: &Region,
     owed: impl Fn(Page) -> bool,
     sent: impl Fn(usize),
 ) -> WireError {
-    let mut input = BufReader::new(socket);
+    let mut input = BufReader::new(stream);
     let mut addresses = [Address(0); MAX_BATCH];
     let mut buffer = vec![[0; PAGE_SIZE]; MAX_BATCH];
     let mut answer = || {
@@ -170,7 +170,7 @@ pub fn serve_pages(
         }
         let pages = &mut buffer[..addresses.len()];
         addresses.iter().zip(&mut *pages).for_each(|(at, page)| region.read(Page::new(at.0), page));
-        sent(send_pages(socket, &request, pages)? + size_of_val(&request) + size_of_val(addresses));
+        sent(send_pages(stream, &request, pages)? + size_of_val(&request) + size_of_val(addresses));
         Ok(())
     };
     loop {

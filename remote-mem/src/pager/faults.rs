@@ -39,7 +39,9 @@ impl<'a> FaultHandler<'a> {
     }
 
     pub(super) fn run(mut self) {
+        // It reads the host's limits, which the role would hide.
         let mut patience = Patience::new();
+        confine::Role::Faults.assume();
         while !self.cache.is_stopping() {
             if self.step() {
                 patience.worked();

@@ -29,7 +29,12 @@ pub(crate) fn read(region: &Region, page: usize) -> u32 {
 
 fn lease(bricks: &[Brick], size: usize) -> Lease {
     let urls: Vec<_> = bricks.iter().map(Brick::url).collect();
-    Lease::reserve(&urls, size, LeaseSettings::default()).unwrap()
+    Lease::reserve(
+        &urls,
+        size,
+        LeaseSettings { tls: bricks[0].lease_settings().tls, ..LeaseSettings::default() },
+    )
+    .unwrap()
 }
 
 pub(crate) fn running(bricks: &[Brick], size: usize, uffd: Uffd) -> (Arc<Region>, Pager) {

@@ -111,7 +111,7 @@ impl Uffd {
 
     /// Fills missing pages at `to`, and wakes who waits for them. Returns the bytes that it did.
     pub(super) fn copy(&self, to: usize, data: &[u8]) -> nix::Result<usize> {
-        let mut argument = [to, data.as_ptr().addr(), data.len(), 0, 0];
+        let mut argument = [to, data.as_ptr().expose_provenance(), data.len(), 0, 0];
         // SAFETY: a `uffdio_copy`. It reads `data`, and writes only missing, registered pages.
         let result = unsafe { self.ioctl(COPY, &mut argument) };
         progress(result, argument[4])

@@ -19,8 +19,8 @@ fn bench(arguments: &str) -> Outcome<(String, Value)> {
 #[test]
 fn faults_are_timed_for_each_transport_and_access_beside_the_floor() -> Outcome {
     let (table, results) = bench("faults --memory 64M --cache 8M --faults 1000")?;
-    assert_eq!(table.lines().count(), 1 + 8, "{table}");
-    for (row, pager) in (0..4).flat_map(|row| [(row, "brickvm"), (row, "floor")]) {
+    assert_eq!(table.lines().count(), 1 + 12, "{table}");
+    for (row, pager) in (0..6).flat_map(|row| [(row, "brickvm"), (row, "floor")]) {
         let [p50, p99] =
             ["p50_us", "p99_us"].map(|figure| results["rows"][row][pager][figure].as_f64());
         assert!(Some(0.0) < p50 && p50 <= p99, "{results}");

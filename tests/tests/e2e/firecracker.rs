@@ -113,7 +113,7 @@ fn a_configuration_file_starts_a_vm_whose_memory_comes_from_the_environment() ->
 }
 
 #[test]
-fn a_guest_that_writes_nonsense_to_its_devices_harms_nothing_else() -> Outcome {
+fn fuzzing_by_a_guest_of_its_devices_harms_nothing_else() -> Outcome {
     let (site, disk) = (site()?, tempfile::NamedTempFile::new()?);
     disk.as_file().set_len(1 << 20)?;
     let mut vm = site.vmm()?;
@@ -126,17 +126,17 @@ fn a_guest_that_writes_nonsense_to_its_devices_harms_nothing_else() -> Outcome {
     vm.api.put("/elastic-memory", json!({ "guaranteed_mib": 16, "max_mib": 512 }))?;
     vm.boot_probe(&site, 16, &[], 0)?;
     vm.probe().fill()?;
-    for seed in 0..tests::size(3, 100) {
-        vm.probe().garble(seed, 500)?;
-        let next = site.vmm()?;
-        vm.migrate(&next.listen()?, vmm::Mode::Auto)?;
+    fuzz::rounds(3, |random| {
+        vm.probe().garble(random.u32(..).into(), 500).unwrap();
+        let next = site.vmm().unwrap();
+        vm.migrate(&next.listen().unwrap(), vmm::Mode::Auto).unwrap();
         assert!(
             vm.process.log().lines().count() < 30
                 && vm.process.log().contains("stops until the guest resets it")
         );
         vm = next;
-        vm.probe().verify()?;
-    }
+        vm.probe().verify().unwrap();
+    });
     assert_eq!(disk.as_file().metadata()?.len(), 1 << 20);
     Ok(())
 }

@@ -121,10 +121,13 @@ impl Seat {
         self.thread_id.get_or_init(|| nix::unistd::gettid().as_raw());
         // It fails only if it is blocked already.
         let _ = signal::block_signal(SIGRTMIN());
+        confine::Role::Device.assume();
         let mut guard = self.vcpu.lock();
         loop {
             match std::mem::replace(&mut guard.1, Order::Wait) {
                 Order::Wait => self.ordered.wait(&mut guard),
+                // The signal may have come before this thread had blocked it.
+                Order::Run if self.interrupted.load(Ordering::SeqCst) => {}
                 Order::Run => guard.0.run(buses, &self.interrupted),
                 Order::End => return,
             }

@@ -57,7 +57,7 @@ impl<'a> Destination<'a> {
         overrides: &Overrides,
     ) -> Option<usize> {
         let progress = &self.session.progress;
-        progress.interrupt_on_cancel(&link.socket);
+        progress.interrupt_on_cancel(&link.stream);
         let (vm, was_running) = match self.prepare(&mut link, offer, overrides) {
             Err(error) => return self.refuse(&link, error),
             Ok(vm) => {

@@ -12,6 +12,8 @@
 //! | `process` | Tells a peer that has died on this host from one that is cut off |
 
 mod destination;
+#[cfg(test)]
+mod fuzzing;
 mod handover;
 mod outflow;
 mod peer;

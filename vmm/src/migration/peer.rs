@@ -5,21 +5,21 @@ use std::net::Shutdown;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use remote_mem::net::{self, Endpoint, Socket};
+use remote_mem::net::{self, Endpoint, Stream, Tls};
 use remote_mem::{Channel, PageSet, Region};
 
 use super::wire::{Hello, Link, Message, MigrationId, PROTOCOL, Purpose, ToDestination, ToSource};
 use super::{MigrationError, Progress};
-use crate::Result;
+use crate::{Result, Settings};
 
 pub(super) type SourceLink = Link<ToDestination, ToSource>;
 
 /// A connection on which a thread serves pages, until this is dropped.
-struct PageServer(Arc<Socket>);
+struct PageServer(Arc<Stream>);
 
 impl Drop for PageServer {
     fn drop(&mut self) {
-        let _ = self.0.shutdown(Shutdown::Both);
+        self.0.shut(Shutdown::Both);
     }
 }
 
@@ -27,6 +27,7 @@ pub(super) struct Peer {
     url: Endpoint,
     migration: MigrationId,
     timeout: Duration,
+    tls: Option<Tls>,
     region: Arc<Region>,
     progress: Arc<Progress>,
     /// The pages that the destination may ask for, from the blackout on.
@@ -37,7 +38,7 @@ pub(super) struct Peer {
 impl Peer {
     pub(super) fn new(
         url: Endpoint,
-        timeout: Duration,
+        settings: &Settings,
         region: Arc<Region>,
         progress: Arc<Progress>,
     ) -> Self {
@@ -46,7 +47,8 @@ impl Peer {
         Self {
             url,
             migration,
-            timeout,
+            timeout: settings.timeout,
+            tls: settings.tls.clone(),
             region,
             progress,
             owed: Arc::default(),
@@ -54,45 +56,49 @@ impl Peer {
         }
     }
 
-    fn dial(&self, purpose: Purpose, patience: Duration) -> Result<Socket> {
+    fn dial(&self, purpose: Purpose, patience: Duration) -> Result<Stream> {
         let unreachable = |cause| MigrationError::Unreachable { url: self.url.clone(), cause };
-        let socket = self.url.connect(patience).map_err(unreachable)?;
-        PROTOCOL.greet(&socket).map_err(ToSource::failure)?;
-        net::send(&socket, &Hello { migration: self.migration, purpose })
+        let stream =
+            Stream::connect(&self.url, self.tls.as_ref(), patience).map_err(unreachable)?;
+        PROTOCOL.greet(&stream).map_err(ToSource::failure)?;
+        net::send(&stream, &Hello { migration: self.migration, purpose })
             .map_err(ToSource::failure)?;
-        Ok(socket)
+        Ok(stream)
     }
 
     /// A control link. Setting it up gives up after `patience`.
     pub(super) fn link(&self, purpose: Purpose, patience: Duration) -> Result<SourceLink> {
-        let socket = self.dial(purpose, patience)?;
+        let stream = self.dial(purpose, patience)?;
         let timeout = Some(self.timeout);
-        socket
+        stream
+            .socket()
             .set_read_timeout(timeout)
-            .and(socket.set_write_timeout(timeout))
+            .and(stream.socket().set_write_timeout(timeout))
             .map_err(ToSource::failure)?;
-        Link::new(socket, || ())
+        Link::new(stream, || ())
     }
 
     /// Gives the destination new connections on which to ask for pages.
     pub(super) fn serve_pages(&mut self, patience: Duration) -> Result<()> {
         self.servers.clear();
         for channel in [Channel::Demand, Channel::Bulk] {
-            let mut socket = self.dial(Purpose::Pages(channel), patience)?;
-            let attached = socket.read_exact(&mut [0]).and_then(|()| socket.set_read_timeout(None));
+            let stream = self.dial(Purpose::Pages(channel), patience)?;
+            let attached = (&stream)
+                .read_exact(&mut [0])
+                .and_then(|()| stream.socket().set_read_timeout(None));
             attached
-                .and_then(|()| socket.set_write_timeout(Some(self.timeout)))
+                .and_then(|()| stream.socket().set_write_timeout(Some(self.timeout)))
                 .map_err(ToSource::failure)?;
-            let socket = Arc::new(socket);
-            self.servers.push(PageServer(socket.clone()));
+            let stream = Arc::new(stream);
+            self.servers.push(PageServer(stream.clone()));
             let (region, owed, progress) =
                 (self.region.clone(), self.owed.clone(), self.progress.clone());
             crate::spawn("page-server", move || {
                 let is_owed = |page| owed.get().is_some_and(|owed| owed.contains(page));
                 let sent = |bytes| progress.delivered(bytes, bytes);
-                let end = remote_mem::serve_pages(&socket, &region, is_owed, sent);
+                let end = remote_mem::serve_pages(&stream, &region, is_owed, sent);
                 log::debug!("a page connection ended: {end}");
-                let _ = socket.shutdown(Shutdown::Both);
+                stream.shut(Shutdown::Both);
             })?;
         }
         Ok(())

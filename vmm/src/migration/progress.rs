@@ -6,7 +6,7 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use remote_mem::net::{Endpoint, Socket};
+use remote_mem::net::{Endpoint, Stream};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
@@ -136,7 +136,7 @@ struct Inner {
     max_blackout_ms: u32,
     max_bandwidth: Option<NonZeroU64>,
     /// What the migration may be waiting on when it is cancelled.
-    socket: Weak<Socket>,
+    stream: Weak<Stream>,
 }
 
 pub(super) fn milliseconds(time: Duration) -> f64 {
@@ -218,8 +218,8 @@ impl Progress {
         }
     }
 
-    pub(super) fn interrupt_on_cancel(&self, socket: &Arc<Socket>) {
-        self.inner.lock().socket = Arc::downgrade(socket);
+    pub(super) fn interrupt_on_cancel(&self, stream: &Arc<Stream>) {
+        self.inner.lock().stream = Arc::downgrade(stream);
     }
 
     pub(crate) fn cancel(&self) -> std::result::Result<(), MigrationError> {
@@ -229,7 +229,7 @@ impl Progress {
         }
         inner.cancelled = true;
         // It can still tell its peer.
-        inner.socket.upgrade().map(|socket| socket.shutdown(Shutdown::Read));
+        inner.stream.upgrade().inspect(|stream| stream.shut(Shutdown::Read));
         Ok(())
     }
 

@@ -4,7 +4,7 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 
-use remote_mem::net::{self, Endpoint, Listener, Socket};
+use remote_mem::net::{self, Endpoint, Listener, Stream};
 
 use super::destination::Destination;
 use super::handover::DestinationEvent;
@@ -14,6 +14,8 @@ use crate::monitor::Core;
 use crate::{Error, Overrides, Result};
 
 const MAX_HELLO: usize = 256;
+/// A source needs three at a time, and leaves some behind when a link is cut.
+const MAX_CONNECTIONS: usize = 256;
 
 pub(crate) struct Reception {
     listener: Listener,
@@ -29,13 +31,14 @@ struct Desk {
 impl Reception {
     pub(crate) fn start(core: &Arc<Core>, url: &Endpoint, overrides: Overrides) -> Result<Self> {
         let settings = &core.host.settings;
-        let listener = Listener::bind(url, settings.insecure)?;
+        let listener = Listener::bind_with(url, settings.tls.as_ref(), settings.insecure)?
+            .limited_to(MAX_CONNECTIONS);
         let desk =
             Arc::new(Desk { core: Arc::downgrade(core), overrides, has_received: false.into() });
         let serving = desk.clone();
-        let serve = move |socket| {
+        let serve = move |stream| {
             if let Some(Err(error)) =
-                serving.core.upgrade().map(|core| serving.serve(&core, socket))
+                serving.core.upgrade().map(|core| serving.serve(&core, stream))
             {
                 log::debug!("dropped a migration's connection: {error}");
             }
@@ -52,16 +55,16 @@ impl Reception {
 }
 
 impl Desk {
-    fn serve(self: &Arc<Self>, core: &Arc<Core>, socket: Socket) -> Result<()> {
-        let hello = PROTOCOL.greet(&socket).and_then(|()| net::receive(&socket, MAX_HELLO));
+    fn serve(self: &Arc<Self>, core: &Arc<Core>, stream: Stream) -> Result<()> {
+        let hello = PROTOCOL.greet(&stream).and_then(|()| net::receive(&stream, MAX_HELLO));
         let Hello { migration, purpose } = hello.map_err(ToDestination::failure)?;
         let session = core.state.lock().sessions.find(migration);
         let parted = match (purpose, session) {
-            (Purpose::Offer, None) => self.receive(core, migration, socket)?,
-            (Purpose::Pages(channel), Some(session)) => return session.attach(channel, socket),
-            (Purpose::Rejoin, Some(session)) => session.answer(Link::new(socket, || ())?),
+            (Purpose::Offer, None) => self.receive(core, migration, stream)?,
+            (Purpose::Pages(channel), Some(session)) => return session.attach(channel, stream),
+            (Purpose::Rejoin, Some(session)) => session.answer(Link::new(stream, || ())?),
             (Purpose::Rejoin, None) => {
-                return DestinationLink::new(socket, || ())?.send(&ToSource::Unknown).map(drop);
+                return DestinationLink::new(stream, || ())?.send(&ToSource::Unknown).map(drop);
             }
             _ => return Err(ToDestination::out_of_turn()),
         };
@@ -72,11 +75,11 @@ impl Desk {
     }
 
     /// Returns whether the source has said goodbye.
-    fn receive(&self, core: &Arc<Core>, migration: MigrationId, socket: Socket) -> Result<bool> {
+    fn receive(&self, core: &Arc<Core>, migration: MigrationId, stream: Stream) -> Result<bool> {
         let session = Session::new(migration, core.host.observers.clone());
         let troubled = session.clone();
         let link =
-            DestinationLink::new(socket, move || _ = troubled.note(DestinationEvent::Trouble))?;
+            DestinationLink::new(stream, move || _ = troubled.note(DestinationEvent::Trouble))?;
         let ToDestination::Offer(offer) = link.receive()? else {
             return Err(ToDestination::out_of_turn());
         };

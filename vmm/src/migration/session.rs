@@ -6,7 +6,7 @@ use std::io::Write;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use remote_mem::net::Socket;
+use remote_mem::net::Stream;
 use remote_mem::{Channel, Pager};
 
 use super::handover::{DestinationEvent, DestinationState};
@@ -45,7 +45,7 @@ struct Inner {
     /// What fetches from the source, while it may have to.
     pager: Option<Arc<Pager>>,
     /// A page connection that waits for its twin.
-    demand: Option<Socket>,
+    demand: Option<Stream>,
     /// Where the source waits to hear `Done`.
     waiting: Option<DestinationLink>,
     /// What `Done` says, once the source is no longer needed.
@@ -84,15 +84,15 @@ impl Session {
     }
 
     /// Takes a connection on which the source serves pages. The demand channel's comes first.
-    pub(super) fn attach(&self, channel: Channel, socket: Socket) -> Result<()> {
+    pub(super) fn attach(&self, channel: Channel, stream: Stream) -> Result<()> {
         let mut inner = self.inner.lock();
         match (inner.pager.clone(), channel, inner.demand.take()) {
             (Some(_), Channel::Demand, _) => {
-                inner.demand.insert(socket).write_all(&[0]).map_err(ToDestination::failure)
+                (&*inner.demand.insert(stream)).write_all(&[0]).map_err(ToDestination::failure)
             }
             (Some(pager), Channel::Bulk, Some(demand)) => {
                 drop(inner);
-                Ok(pager.connect_source(demand, socket)?)
+                Ok(pager.connect_source(demand, stream)?)
             }
             _ => Err(ToDestination::out_of_turn()),
         }

@@ -39,7 +39,7 @@ pub(crate) fn send(
     crate::spawn("migration", move || {
         let peer = Peer::new(
             request.destination.clone(),
-            timeout,
+            &turn.0.host.settings,
             machine.ram.region.clone(),
             progress.clone(),
         );
@@ -101,7 +101,7 @@ impl Source<'_> {
 
     fn migrate(&mut self, link: &mut Option<SourceLink>, config: VmConfig) -> Result<()> {
         let first = link.insert(self.peer.link(Purpose::Offer, self.timeout)?);
-        self.progress.interrupt_on_cancel(&first.socket);
+        self.progress.interrupt_on_cancel(&first.stream);
         self.prepare(first, config)?;
 
         self.progress.proceed(Phase::Warm)?;

@@ -12,7 +12,7 @@ use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use remote_mem::net::{self, Protocol, Socket, WireError};
+use remote_mem::net::{self, Protocol, Stream, WireError};
 use remote_mem::{Changes, Channel, PageSet, Runs, Ticket};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -139,7 +139,7 @@ impl Message for ToSource {
 
 /// A control connection. It is shut when it is dropped.
 pub(super) struct Link<Out, In> {
-    pub(super) socket: Arc<Socket>,
+    pub(super) stream: Arc<Stream>,
     sending: Arc<Mutex<()>>,
     limit: usize,
     _stops_the_pings: Sender<()>,
@@ -148,21 +148,21 @@ pub(super) struct Link<Out, In> {
 
 impl<Out: Message, In: Message> Link<Out, In> {
     /// `on_broken` is called if a ping cannot be sent, whatever the link's user is waiting for.
-    pub(super) fn new(socket: Socket, on_broken: impl FnOnce() + Send + 'static) -> Result<Self> {
-        let (socket, sending, (stop, stopped)) =
-            (Arc::new(socket), Arc::new(Mutex::new(())), mpsc::channel());
-        let (pinged, turn) = (socket.clone(), sending.clone());
+    pub(super) fn new(stream: Stream, on_broken: impl FnOnce() + Send + 'static) -> Result<Self> {
+        let (stream, sending, (stop, stopped)) =
+            (Arc::new(stream), Arc::new(Mutex::new(())), mpsc::channel());
+        let (pinged, turn) = (stream.clone(), sending.clone());
         crate::spawn("migration-ping", move || {
             while stopped.recv_timeout(PING_PERIOD) == Err(RecvTimeoutError::Timeout) {
                 if turn.try_lock().is_some_and(|_sending| net::send(&*pinged, &None::<()>).is_err())
                 {
-                    let _ = pinged.shutdown(Shutdown::Write);
+                    pinged.shut(Shutdown::Write);
                     return on_broken();
                 }
             }
         })?;
         Ok(Self {
-            socket,
+            stream,
             sending,
             limit: MAX_FRAME,
             _stops_the_pings: stop,
@@ -182,12 +182,12 @@ impl<Out: Message, In: Message> Link<Out, In> {
 
     pub(super) fn send_with(&self, message: &Out, payload: &[u8]) -> Result<usize> {
         let _sending = self.sending.lock();
-        let sent = net::send(&*self.socket, message).and_then(|size| {
-            (&*self.socket).write_all(payload)?;
+        let sent = net::send(&*self.stream, message).and_then(|size| {
+            (&*self.stream).write_all(payload)?;
             Ok(size + payload.len())
         });
         // Nothing may follow half a frame.
-        sent.inspect_err(|_| drop(self.socket.shutdown(Shutdown::Write))).map_err(In::failure)
+        sent.inspect_err(|_| self.stream.shut(Shutdown::Write)).map_err(In::failure)
     }
 
     /// Waits for as long as the peer shows that it is alive.
@@ -197,16 +197,16 @@ impl<Out: Message, In: Message> Link<Out, In> {
 
     /// Waits for about `patience`, after which the link is of no more use.
     pub(super) fn receive_within(&self, patience: Duration) -> Result<In> {
-        let usual = self.socket.read_timeout().map_err(In::failure)?;
-        self.socket.set_read_timeout(Some(patience)).map_err(In::failure)?;
+        let usual = self.stream.socket().read_timeout().map_err(In::failure)?;
+        self.stream.socket().set_read_timeout(Some(patience)).map_err(In::failure)?;
         let message = self.receive_until(Some(Instant::now() + patience));
-        let _ = self.socket.set_read_timeout(usual);
+        let _ = self.stream.socket().set_read_timeout(usual);
         message
     }
 
     fn receive_until(&self, deadline: Option<Instant>) -> Result<In> {
         while deadline.is_none_or(|deadline| Instant::now() < deadline) {
-            if let Some(message) = net::receive(&*self.socket, self.limit).map_err(In::failure)? {
+            if let Some(message) = net::receive(&*self.stream, self.limit).map_err(In::failure)? {
                 return Ok(message);
             }
         }
@@ -214,12 +214,12 @@ impl<Out: Message, In: Message> Link<Out, In> {
     }
 
     pub(super) fn receive_payload(&self, payload: &mut [u8]) -> Result<()> {
-        (&*self.socket).read_exact(payload).map_err(In::failure)
+        (&*self.stream).read_exact(payload).map_err(In::failure)
     }
 }
 
 impl<Out, In> Drop for Link<Out, In> {
     fn drop(&mut self) {
-        let _ = self.socket.shutdown(Shutdown::Both);
+        self.stream.shut(Shutdown::Both);
     }
 }

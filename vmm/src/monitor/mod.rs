@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use ::devices::Console;
 use parking_lot::Mutex;
-use remote_mem::net::Endpoint;
+use remote_mem::net::{Endpoint, Tls};
 use remote_mem::{LeaseSettings, Pager, RdmaChoice, Region};
 
 pub(crate) use turn::{Core, Turn};
@@ -39,7 +39,9 @@ pub struct Settings {
     pub id: String,
     /// A silent peer is given up on after so long.
     pub timeout: Duration,
-    /// Whether it may listen for migrations beyond loopback.
+    /// For its links to bricks and to other VMMs.
+    pub tls: Option<Tls>,
+    /// Whether it may listen for migrations beyond loopback without that.
     pub insecure: bool,
     /// The port for `rdma://` bricks.
     pub rdma: RdmaChoice,
@@ -53,6 +55,7 @@ impl Default for Settings {
         Self {
             id: "anonymous-instance".into(),
             timeout: Duration::from_secs(10),
+            tls: None,
             insecure: false,
             rdma: RdmaChoice::default(),
             remote_memory: None,
@@ -75,7 +78,7 @@ impl Settings {
         let mut settings = LeaseSettings::default();
         (settings.name, settings.timeout) =
             (format!("{} (pid {})", self.id, std::process::id()), self.timeout);
-        settings.rdma = self.rdma.clone();
+        (settings.rdma, settings.tls) = (self.rdma.clone(), self.tls.clone());
         settings
     }
 }

@@ -34,6 +34,7 @@ const OPTION_GO: u32 = 7;
 const REPLY_ACK: u32 = 1;
 const REPLY_INFO: u32 = 3;
 const REPLY_ERROR: u32 = 1 << 31;
+const ERROR_SHUTDOWN: u32 = 108;
 
 /// What an export can do.
 mod flag {
@@ -46,6 +47,7 @@ mod flag {
 mod command {
     pub(super) const READ: u32 = 0;
     pub(super) const WRITE: u32 = 1;
+    pub(super) const DISCONNECT: u32 = 2;
     pub(super) const FLUSH: u32 = 3;
     pub(super) const TRIM: u32 = 4;
     pub(super) const WRITE_ZEROES: u32 = 6;
@@ -69,7 +71,7 @@ fn malformed() -> io::Error {
 }
 
 /// Asks for the export called `name`, and returns its size and flags.
-pub(super) fn handshake(mut stream: impl Read + Write, name: &[u8]) -> io::Result<(u64, u16)> {
+fn handshake(mut stream: impl Read + Write, name: &[u8]) -> io::Result<(u64, u16)> {
     let greeting: [u8; 18] = take(&mut stream)?;
     if greeting[..8] != *b"NBDMAGIC"
         || greeting[8..16] != OPTION_MAGIC
@@ -135,6 +137,10 @@ impl Connection {
         let waiter = self.waiters.lock().as_mut().and_then(|waiters| waiters.remove(&cookie));
         let Waiter { size, outcome, .. } =
             waiter.filter(|_| magic == REPLY_MAGIC).ok_or_else(malformed)?;
+        if error == ERROR_SHUTDOWN {
+            // With no outcome, its waiter gives the connection up, and tries another.
+            return Ok(());
+        }
         let mut data = vec![0; if error == 0 { size } else { 0 }];
         stream.read_exact(&mut data)?;
         let refusal = || io::Error::other(format!("the server answers with error {error}"));
@@ -143,6 +149,12 @@ impl Connection {
     }
 
     fn end(&self) {
+        if let Some(_sending) = self.sending.try_lock() {
+            let farewell = Request { command: command::DISCONNECT, offset: 0, size: 0, data: &[] };
+            let _ = self
+                .socket
+                .send_with_flags(&farewell.header(0), libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL);
+        }
         let _ = self.socket.shutdown(Shutdown::Both);
         *self.waiters.lock() = None;
     }
@@ -168,12 +180,8 @@ impl Connection {
         let is_sound =
             |waiters: &&mut HashMap<_, Waiter>| !waiters.values().any(|it| it.is_overdue);
         self.waiters.lock().as_mut().filter(is_sound)?.insert(*cookie, waiter);
-        let [magic, command, size] =
-            [REQUEST_MAGIC, request.command, request.size].map(u32::to_be_bytes);
-        let header =
-            [&magic[..], &command, &cookie.to_be_bytes(), &request.offset.to_be_bytes(), &size];
         let sent = (&self.socket)
-            .write_all(&header.concat())
+            .write_all(&request.header(*cookie))
             .and_then(|()| (&self.socket).write_all(request.data));
         if sent.is_err() {
             // Nothing may follow half a request.
@@ -194,6 +202,11 @@ struct Request<'a> {
 }
 
 impl Request<'_> {
+    fn header(&self, cookie: u64) -> Vec<u8> {
+        let [magic, command, size] = [REQUEST_MAGIC, self.command, self.size].map(u32::to_be_bytes);
+        [&magic[..], &command, &cookie.to_be_bytes(), &self.offset.to_be_bytes(), &size].concat()
+    }
+
     fn is_change(&self) -> bool {
         !matches!(self.command, command::READ | command::FLUSH)
     }
@@ -254,6 +267,7 @@ fn establish(url: &Url, timeout: Duration) -> io::Result<(Arc<Connection>, u64, 
         Arc::new(Connection { socket, sending: 0.into(), waiters: Some(HashMap::new()).into() });
     let receiving = connection.clone();
     thread::Builder::new().name("nbd".into()).spawn(move || {
+        confine::Role::Device.assume();
         while receiving.receive().is_ok() {}
         receiving.end();
     })?;

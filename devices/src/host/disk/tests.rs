@@ -1,6 +1,8 @@
 //! Against QEMU's own tools.
 
 use std::fs;
+use std::io::{Read, Write};
+use std::os::unix::net::UnixListener;
 use std::process::{Child, Command, Stdio};
 
 use tempfile::TempDir;
@@ -265,22 +267,8 @@ fn images_that_would_be_misread_are_refused_and_left_as_they_are() {
     folder.run("md5sum -c .sums");
 }
 
-#[test]
-fn no_answer_of_a_server_makes_the_handshake_panic() {
-    struct Script<'a>(&'a [u8]);
-    impl io::Read for Script<'_> {
-        fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-            self.0.read(buffer)
-        }
-    }
-    impl io::Write for Script<'_> {
-        fn write(&mut self, buffer: &[u8]) -> io::Result<usize> {
-            Ok(buffer.len())
-        }
-        fn flush(&mut self) -> io::Result<()> {
-            Ok(())
-        }
-    }
+/// What a server of one sector says in its handshake.
+fn greeting() -> Vec<u8> {
     let reply = |kind: u8, data: &[u8]| {
         let size = u8::try_from(data.len()).unwrap();
         [
@@ -290,18 +278,54 @@ fn no_answer_of_a_server_makes_the_handshake_panic() {
         ]
         .concat()
     };
-    let sound = [
+    [
         &b"NBDMAGICIHAVEOPT\0\x01"[..],
         &reply(3, &[0, 0, 0, 0, 0, 0, 0, 0, 2, 0, 0, 5]),
         &reply(1, &[]),
     ]
-    .concat();
-    assert_eq!(nbd::handshake(Script(&sound), b"").unwrap(), (512, 5));
-    let mut random = fastrand::Rng::with_seed(6);
-    let refused = (0..5000).filter(|_| {
-        let mut bytes = sound.clone();
-        bytes[random.usize(..sound.len())] = random.u8(..);
-        nbd::handshake(Script(&bytes), b"").is_err()
+    .concat()
+}
+
+/// The header of the reply to a connection's first request.
+fn reply(error: u32) -> Vec<u8> {
+    [0x6744_6698, error, 0, 1].map(u32::to_be_bytes).concat()
+}
+
+/// Reads a sector from a server that gives each of its connections `greeting`, and one of `replies`.
+fn read_from(greeting: &[u8], replies: &[Vec<u8>], timeout: Duration) -> Option<[u8; 512]> {
+    let folder = Folder::new();
+    let url = format!("nbd+unix:///?socket={}", folder.path("socket").display());
+    let (listener, mut found) = (UnixListener::bind(folder.path("socket")).unwrap(), [0; 512]);
+    let (greeting, replies) = (greeting.to_vec(), replies.to_vec());
+    std::thread::spawn(move || {
+        let serve = |reply: &Vec<u8>| {
+            let (mut client, _) = listener.accept()?;
+            client.write_all(&greeting)?;
+            // The client's part of the handshake, and its request.
+            client.read_exact(&mut [0; 26 + 28])?;
+            client.write_all(reply)?;
+            client.read_to_end(&mut Vec::new()).map(drop)
+        };
+        replies.iter().try_for_each(serve)
     });
-    assert!(refused.count() > 2500);
+    let disk = Disk::open(Path::new(&url), DiskFormat::Raw, true, timeout).ok()?;
+    disk.read(0, &mut found).ok().map(|()| found)
+}
+
+#[test]
+fn a_request_that_a_server_refuses_as_it_shuts_down_goes_to_the_next_one() {
+    let (data, [failure, shutdown]) = ([reply(0), vec![7; 512]].concat(), [5, 108].map(reply));
+    assert_eq!(read_from(&greeting(), &[shutdown, data.clone()], TIMEOUT), Some([7; 512]));
+    assert_eq!(read_from(&greeting(), &[failure, data], TIMEOUT), None);
+}
+
+#[test]
+fn fuzzing_finds_no_answer_of_a_server_that_makes_its_client_panic() {
+    fuzz::rounds(100, |random| {
+        let mut parts = [greeting(), reply(0)];
+        let part = &mut parts[random.usize(..2)];
+        *part = fuzz::damage(random, part);
+        let [greeting, reply] = parts;
+        read_from(&greeting, &[[reply, vec![7; 512]].concat()], Duration::from_millis(5));
+    });
 }

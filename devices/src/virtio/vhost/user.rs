@@ -21,7 +21,7 @@ use virtio_bindings::virtio_blk::{
 use virtio_bindings::virtio_ids::{VIRTIO_ID_BLOCK, VIRTIO_ID_FS};
 use vm_memory::{GuestAddress, GuestMemoryBackend};
 
-use super::super::{Description, Request, Served, VirtioDevice, bits};
+use super::super::{Description, Request, Role, Served, VirtioDevice, bits};
 use super::{Backend, Handover, Vhost, hand_over};
 use crate::{HostError, Memory, State};
 
@@ -203,6 +203,7 @@ impl VirtioDevice for VhostUser {
             id: self.id,
             features: self.features,
             queues: self.queues,
+            role: Role::Device,
         }
     }
 

@@ -21,7 +21,7 @@ use zerocopy::IntoBytes;
 use packet::{HOST_CID, Header, STREAM, op};
 use stream::Stream;
 
-use super::{Description, Request, Served, VirtioDevice};
+use super::{Description, Request, Role, Served, VirtioDevice};
 use crate::{State, StateError, VsockListener};
 
 const VERSION: u32 = 1;
@@ -256,7 +256,13 @@ impl Vsock {
 
 impl VirtioDevice for Vsock {
     fn describe(&self) -> Description {
-        Description { name: "virtio-vsock", id: VIRTIO_ID_VSOCK, features: 0, queues: 3 }
+        Description {
+            name: "virtio-vsock",
+            id: VIRTIO_ID_VSOCK,
+            features: 0,
+            queues: 3,
+            role: Role::Client,
+        }
     }
 
     fn config(&self) -> Vec<u8> {

@@ -4,7 +4,7 @@ use std::fs;
 use std::os::unix::fs::PermissionsExt;
 
 use serde_json::Value;
-use tests::{Outcome, TestRack, assert_refused, brickvm, in_sandbox};
+use tests::{Outcome, TestRack, assert_refused, brickvm, eventually, in_sandbox};
 
 use super::start_trays;
 
@@ -140,6 +140,14 @@ fn no_token_goes_to_a_stranger_or_in_clear_text_beyond_loopback() -> Outcome {
             rack.run(&format!("list --ca {}/ca.pem", other.folder.display())),
             &["certificate"],
         );
+        let joining = format!(
+            "--controller {} --token-file brick.token --ca ca.pem --name m --tray 1",
+            rack.urls[0]
+        );
+        rack.start("m", &format!("$B brick --listen tcp://127.0.0.1:0 --capacity 1G {joining}"))?;
+        eventually("a brick with a token alone is refused", || {
+            Ok(rack.processes["m"].log().contains("must show its certificate"))
+        })?;
         assert_refused(rack.run("list --controller http://10.0.0.1:7600"), &["clear text"]);
         let controller = |options| {
             brickvm(
@@ -147,7 +155,7 @@ fn no_token_goes_to_a_stranger_or_in_clear_text_beyond_loopback() -> Outcome {
                 &format!("rack controller --state-dir {} {options}", rack.folder.display()),
             )
         };
-        assert_refused(controller("--listen 0.0.0.0:0"), &["clear text", "--tls-cert"]);
+        assert_refused(controller("--listen 0.0.0.0:0"), &["clear text", "--tls DIR"]);
         assert_refused(controller("--listen 127.0.0.1:0"), &["another controller has it"]);
         Ok(())
     })

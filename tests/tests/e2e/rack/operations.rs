@@ -179,7 +179,9 @@ fn suite(site: Site, has_etcd: bool) -> Outcome {
     assert!(rack.run("list")?.contains("running") && rack.run("show a")?.contains("1 on m"));
 
     // A brick of a rack lends to nobody else.
-    let stranger = rack.site.probe_vm(16, &[&"tcp://127.0.0.1:7001".parse()?], 8);
+    let mut site = tests::site()?;
+    site.variables.push(("BRICKVM_TLS", rack.folder.clone().into()));
+    let stranger = site.probe_vm(16, &[&"tcp://127.0.0.1:7001".parse()?], 8);
     assert_refused(stranger.map(drop), &["0 MiB free"]);
     outlives_its_daemons(&mut rack)?;
     rearranges(&mut rack)?;

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use rack::{BrickState, BrickView, VmState, VmView};
 use remote_mem::BrickClient;
+use remote_mem::net::Tls;
 use tests::{Outcome, TestRack, eventually, in_sandbox, running_in, size};
 use vmm::{MemoryState, MigrationReport, MigrationStatus};
 
@@ -43,9 +44,7 @@ fn start(rack: &mut TestRack) -> Outcome {
         rack.start_brick(
             name,
             index % 3,
-            &format!(
-                "ip netns exec {name} unshare --pid --kill-child --mount-proc $B {role} --insecure"
-            ),
+            &format!("ip netns exec {name} unshare --pid --kill-child --mount-proc $B {role}"),
         )?;
     }
     Ok(())
@@ -181,7 +180,9 @@ fn check_accounts(rack: &TestRack) -> Outcome {
         let (vms, mut are_equal) = (rack.vms()?, true);
         for name in BRICKS {
             let url = format!("tcp://{}:7000", address(name)).parse()?;
-            let status = BrickClient::new(url, Duration::from_secs(60)).status()?;
+            let status = BrickClient::new(url, Duration::from_secs(60))
+                .with_tls(Some(Tls::load(&rack.folder)?))
+                .status()?;
             let lent = BTreeMap::from_iter(
                 status.leases.iter().map(|it| (it.holder().split('.').next(), it.segments)),
             );

@@ -1,0 +1,59 @@
+//! The options that keep strangers out of a VMM, and its guest in.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::{Parser, ValueEnum};
+use confine::{Penalty, Reach};
+use remote_mem::net::Tls;
+
+use crate::certificates::TlsOption;
+use crate::units::variable;
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub(crate) enum Seccomp {
+    /// It fails
+    Refuse,
+    /// The VMM names it, and aborts
+    Kill,
+    /// It is carried out
+    Off,
+}
+
+#[derive(Parser, Clone, Default, PartialEq)]
+#[command(name = "brickvm", about = None, long_about = None, next_help_heading = "Protection")]
+pub(crate) struct Protection {
+    #[command(flatten)]
+    tls: TlsOption,
+    /// What becomes of a system call that a thread has no need of [default: refuse] [variable: BRICKVM_SECCOMP]
+    #[arg(long, value_name = "MODE")]
+    pub(crate) seccomp: Option<Seccomp>,
+    /// Keep the VMM to this file or folder, and to the others that are allowed [default: all that the user can reach]
+    #[arg(long, value_name = "PATH")]
+    allow: Vec<PathBuf>,
+    /// The same, only for reading
+    #[arg(long, value_name = "PATH")]
+    allow_read: Vec<PathBuf>,
+    /// Do not use Landlock at all
+    #[arg(long, conflicts_with_all = ["allow", "allow_read"])]
+    no_landlock: bool,
+}
+
+impl Protection {
+    /// Call it before any thread is started. It reads the key first, which can then be out of reach.
+    pub(crate) fn apply(self) -> Result<Option<Tls>> {
+        let (tls, mut reach) = (self.tls.load()?, Reach::default());
+        let seccomp =
+            self.seccomp.or(variable("BRICKVM_SECCOMP", |text| Seccomp::from_str(text, true))?);
+        (reach.readable, reach.writable) = (self.allow_read, self.allow);
+        if !self.no_landlock {
+            confine::limit_files(&reach)?;
+        }
+        match seccomp {
+            None | Some(Seccomp::Refuse) => confine::limit_calls(Penalty::Refuse)?,
+            Some(Seccomp::Kill) => confine::limit_calls(Penalty::Kill)?,
+            Some(Seccomp::Off) => {}
+        }
+        Ok(tls)
+    }
+}

@@ -1,0 +1,86 @@
+use std::fs::{self, File};
+use std::net::{TcpListener, ToSocketAddrs};
+use std::os::unix::fs::symlink;
+use std::os::unix::process::ExitStatusExt;
+use std::process::Command;
+use std::{env, thread};
+
+use super::*;
+
+/// Both mechanisms bind only the thread that asks, and those that it starts.
+fn on_a_thread<T: Send>(work: impl FnOnce() -> T + Send) -> T {
+    thread::scope(|scope| scope.spawn(work).join().unwrap())
+}
+
+#[test]
+fn each_role_can_do_its_own_work_and_no_more() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let abilities = || {
+        [
+            Command::new("true").status().is_ok(),
+            File::create(&file).is_ok(),
+            TcpListener::bind("127.0.0.1:0").is_ok(),
+            File::open(&file).is_ok(),
+            ("localhost", 1).to_socket_addrs().is_ok(),
+            on_a_thread(|| true),
+        ]
+    };
+    assert_eq!(abilities(), [true; 6]);
+    for (role, lacking) in
+        [(Role::Monitor, 1), (Role::Client, 3), (Role::Device, 5), (Role::Faults, 5)]
+    {
+        let found = on_a_thread(|| {
+            limit_calls(Penalty::Refuse).unwrap();
+            role.assume();
+            abilities()
+        });
+        assert_eq!(found, std::array::from_fn(|index| index >= lacking), "{role:?}");
+    }
+}
+
+#[test]
+fn a_forbidden_call_can_end_the_process_and_is_then_named() {
+    const IS_CHILD: &str = "BRICKVM_IS_CHILD";
+    if env::var_os(IS_CHILD).is_some() {
+        limit_calls(Penalty::Kill).unwrap();
+        return drop(env::set_current_dir("/"));
+    }
+    let mut child = Command::new(env::current_exe().unwrap());
+    let output = child
+        .args(["--exact", thread::current().name().unwrap()])
+        .env(IS_CHILD, "1")
+        .output()
+        .unwrap();
+    assert_eq!(output.status.signal(), Some(libc::SIGABRT));
+    assert!(
+        String::from_utf8_lossy(&output.stderr)
+            .contains(&format!("system call {}\n", libc::SYS_chdir))
+    );
+}
+
+#[test]
+fn only_what_is_allowed_can_be_reached_and_nothing_can_be_run() {
+    let folders = [(); 3].map(|()| tempfile::tempdir().unwrap());
+    let files = folders.each_ref().map(|folder| folder.path().join("file"));
+    files.iter().for_each(|file| fs::write(file, "").unwrap());
+    let named = Reach {
+        readable: vec![folders[1].path().into()],
+        writable: vec![folders[2].path().into()],
+    };
+    for (reach, expected) in [
+        (Reach::default(), [(true, true); 3]),
+        (named, [(false, false), (true, false), (true, true)]),
+    ] {
+        on_a_thread(|| {
+            limit_files(&reach).unwrap();
+            assert_eq!(
+                files.each_ref().map(|it| (fs::read(it).is_ok(), fs::write(it, "").is_ok())),
+                expected
+            );
+            assert!(symlink("/", folders[2].path().join("link")).is_err());
+            assert!(Command::new("true").status().is_err());
+        });
+    }
+    let missing = Reach { readable: vec![files[0].join("x")], writable: Vec::new() };
+    assert!(limit_files(&missing).unwrap_err().to_string().contains("cannot allow"));
+}

@@ -1,0 +1,97 @@
+use std::fs::File;
+use std::io::{Read, Write};
+use std::net::Shutdown;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use fuzz::Rng;
+use parking_lot::Mutex;
+use remote_mem::net::{self, Listener, Stream};
+use remote_mem::{Brick, BrickSettings, PAGE_SIZE, SEGMENT_SIZE};
+
+use super::wire::{Hello, PROTOCOL, Purpose, ToDestination};
+use super::*;
+use crate::rig::Rig;
+use crate::{Console, Overrides, RemoteMemory, Settings, Vmm};
+
+const TIMEOUT: Duration = Duration::from_secs(2);
+
+/// Passes frames on, and damages one in eight.
+fn pass_frames(mut from: &Stream, mut to: &Stream, mut random: Rng) -> io::Result<()> {
+    loop {
+        let mut size = [0; 4];
+        from.read_exact(&mut size)?;
+        let mut body = vec![0; u32::from_le_bytes(size) as usize];
+        from.read_exact(&mut body)?;
+        let pages = match net::decode(&body) {
+            Ok(ToDestination::Pages { written, .. }) => written.count(),
+            _ => 0,
+        };
+        if random.u8(..8) == 0 {
+            body = fuzz::damage_cbor(&mut random, &body);
+        }
+        to.write_all(&[&u32::try_from(body.len()).unwrap().to_le_bytes(), &body[..]].concat())?;
+        io::copy(&mut from.take((pages * PAGE_SIZE) as u64), &mut to)?;
+    }
+}
+
+fn meddle(source: &Stream, url: &Endpoint, seeds: &Mutex<Rng>) -> Result<(), WireError> {
+    let destination = &Stream::connect(url, None, TIMEOUT)?;
+    PROTOCOL.greet(source).and(PROTOCOL.greet(destination))?;
+    let hello: Hello = net::receive(source, 256)?;
+    net::send(destination, &hello)?;
+    let pass = |mut from: &Stream, mut to: &Stream| {
+        let random = seeds.lock().fork();
+        let _ = match hello.purpose {
+            Purpose::Offer => pass_frames(from, to, random),
+            _ => io::copy(&mut from, &mut to).map(drop),
+        };
+        to.shut(Shutdown::Both);
+    };
+    thread::scope(|scope| {
+        scope.spawn(|| pass(source, destination));
+        pass(destination, source);
+    });
+    Ok(())
+}
+
+#[test]
+fn no_message_makes_either_side_panic() {
+    Rig::in_lab(|rig| {
+        let listen = || Listener::bind(&"tcp://127.0.0.1:0".parse().unwrap(), false).unwrap();
+        let null = || File::options().read(true).write(true).open("/dev/null").unwrap();
+        let vmm = || {
+            Vmm::new(
+                Settings { timeout: TIMEOUT, ..Settings::default() },
+                Console::new(null(), null()).unwrap(),
+            )
+        };
+        fuzz::rounds(12, |random| {
+            let brick = Brick::start(BrickSettings::new(SEGMENT_SIZE), vec![listen()]).unwrap();
+            let (source, destination, relay, mut config) =
+                (vmm(), vmm(), listen(), rig.config.clone());
+            config.remote_memory =
+                random.bool().then(|| RemoteMemory::new(brick.endpoints().cloned().collect(), 8));
+            source.configure(|it| *it = config).and_then(|()| source.start_paused()).unwrap();
+            destination
+                .receive_migration(&"tcp://127.0.0.1:0".parse().unwrap(), Overrides::default())
+                .unwrap();
+            let (url, seeds) = (destination.migration().listen.unwrap(), Mutex::new(random.fork()));
+            relay
+                .serve("relay", TIMEOUT, move |source| drop(meddle(&source, &url, &seeds)))
+                .unwrap();
+
+            let (mut request, start) =
+                (MigrationRequest::new(relay.endpoint().clone()), Instant::now());
+            request.mode = random.choice([Mode::Flush, Mode::Handoff]).unwrap();
+            source.send_migration(request).unwrap();
+            // A peer that lies may keep the other waiting.
+            while source.migration().status == MigrationStatus::Active
+                && start.elapsed() < 2 * TIMEOUT
+            {
+                thread::sleep(Duration::from_millis(5));
+            }
+            [source, destination].iter().for_each(Vmm::quit);
+        });
+    });
+}
