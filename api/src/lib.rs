@@ -9,6 +9,7 @@
 //! | `metrics` | `GET /metrics`, of a VMM and of a brick |
 //! | `logging`, `metrics_file`, `sink` | Firecracker's log and metrics, and the files that they go to |
 //! | `client` | Calls the routes |
+//! | `size` | Sizes as users write them, here and in the binary's own options |
 //! | [`qemu`], `qmp` | QEMU's command line, and its protocol |
 
 #![forbid(unsafe_code)]
@@ -25,6 +26,7 @@ mod qmp;
 mod routes;
 mod server;
 mod sink;
+mod size;
 
 pub use client::{Client, ClientError};
 pub use exchange::parse_json;
@@ -33,3 +35,5 @@ pub use metrics_file::{note_startup_us, write_metrics_to};
 pub use qmp::QmpServer;
 pub use routes::configure_from_file;
 pub use server::{Server, ServerError};
+#[doc(hidden)]
+pub use size::parse_size;

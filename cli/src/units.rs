@@ -4,11 +4,12 @@ use std::num::NonZeroU64;
 use std::time::Duration;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
+use parse_size::Config;
 use serde::de::DeserializeOwned;
 
 /// Binary whatever the spelling: `512M`, `512MiB`, `512mb` and `0.5G` are the same.
 fn bytes(text: &str) -> Result<u64, String> {
-    let size = parse_size::Config::new().with_binary().parse_size(text.trim());
+    let size = api::parse_size(text.trim(), Config::new().with_binary());
     size.map_err(|error| format!("{error}; write a size like 512M or 1.5G"))
 }
 
@@ -35,7 +36,7 @@ pub(crate) fn rate(text: &str) -> Result<NonZeroU64, String> {
         .find_map(|unit| lower.strip_suffix(unit))
         .or(amount.strip_suffix("bps"));
     let bytes = match bits {
-        Some(bits) => parse_size::parse_size(bits).ok().map(|bits| bits / 8),
+        Some(bits) => api::parse_size(bits, Config::new()).ok().map(|bits| bits / 8),
         None => bytes(amount.strip_suffix("ps").unwrap_or(amount)).ok(),
     };
     bytes
@@ -99,5 +100,11 @@ mod tests {
         assert!(all(&["1G", "1GiB/s", "1gb/s", "1GBps"], 1 << 30));
         assert!(all(&["8Gbit", "8 gbit/s", "8Gbps"], 1_000_000_000));
         assert!(rate("0").is_err());
+    }
+
+    #[test]
+    fn a_number_that_rounds_up_past_the_largest_is_refused() {
+        let text = format!("{}9", u64::MAX);
+        assert!(mebibytes(&text).is_err() && rate(&format!("{text}bit")).is_err());
     }
 }

@@ -116,8 +116,10 @@ impl Properties {
     /// A size in whole MiB. A bare number is so many times `unit` bytes.
     pub(super) fn mebibytes(&mut self, key: &str, unit: u64) -> Result<Option<usize>> {
         let Some(text) = self.text(key) else { return Ok(None) };
-        let bytes =
-            parse_size::Config::new().with_binary().with_default_factor(unit).parse_size(&text);
+        let bytes = crate::parse_size(
+            &text,
+            parse_size::Config::new().with_binary().with_default_factor(unit),
+        );
         let mib = bytes
             .ok()
             .filter(|bytes| bytes.is_multiple_of(1 << 20))
