@@ -42,11 +42,38 @@ long_mode:
     mov %al, tss_descriptor + 4
     mov $0x20, %eax
     ltr %ax
+    lidt idt_pointer
     push $0x13
     push $stack_top - 8
     push $0x2                       # interrupts stay off
     push $0x1b
     push $probe_main
+    iretq
+
+# Ring 3 calls this to halt until an interrupt arrives. Its own `hlt` is a protection fault, which
+# leads to ring 0: `syscall` does not on every software KVM. Interrupts are on only during the
+# second `hlt`, so one that was raised earlier is not lost.
+.global wait_for_interrupt, protection_fault, interrupt
+wait_for_interrupt:
+    mov %rsp, %rdi
+halt_request:
+    hlt
+resume:
+    ret
+protection_fault:
+    cmpq $halt_request, 8(%rsp)
+    je 1f
+    ud2                             # any other fault ends in a triple fault
+1:  mov %rdi, %rsp
+    sti
+2:  hlt
+    jmp 2b
+interrupt:
+    push $0x13
+    push %rdi
+    push $0x2
+    push $0x1b
+    push $resume
     iretq
 
 .global memset, memcpy, memcmp, bcmp, strlen, rust_eh_personality
@@ -106,8 +133,20 @@ gdt_pointer:
     .word gdt_pointer - gdt - 1
     .quad gdt
 .balign 16
+idt:                                # the linker script splits the handlers' addresses
+    .fill 13 * 2, 8, 0
+    .word protection_fault_low, 0x08, 0x8e00, protection_fault_high, 0, 0, 0, 0
+    .fill 18 * 2, 8, 0
+    .word interrupt_low, 0x08, 0x8e00, interrupt_high, 0, 0, 0, 0
+idt_pointer:
+    .word idt_pointer - idt - 1
+    .quad idt
+.balign 16
+    .fill 64, 1, 0                  # the frame of a protection fault
 tss:                                # its I/O bitmap opens every port to ring 3
-    .fill 102, 1, 0
+    .long 0
+    .quad tss                       # the stack of ring 0
+    .fill 90, 1, 0
     .word 104
     .fill 8192, 1, 0
     .byte 0xff

@@ -16,5 +16,9 @@ SECTIONS {
   stack_top = .;
   directories = .;
   ASSERT(directories + 512K <= 2M, "the probe is too large")
+  protection_fault_low = ABSOLUTE(protection_fault) & 0xffff;
+  protection_fault_high = ABSOLUTE(protection_fault) >> 16;
+  interrupt_low = ABSOLUTE(interrupt) & 0xffff;
+  interrupt_high = ABSOLUTE(interrupt) >> 16;
   /DISCARD/ : { *(.eh_frame .eh_frame_hdr .comment .note.*) }
 }

@@ -6,8 +6,12 @@ use core::fmt;
 use core::ops::Range;
 use core::sync::atomic::{AtomicUsize, Ordering};
 
+use crate::apic;
+
 const SERIAL: u16 = 0x3f8;
+const INTERRUPT_ENABLE: u16 = SERIAL + 1;
 const LINE_STATUS: u16 = SERIAL + 5;
+const SERIAL_IRQ: u32 = 4;
 const PVH_MAGIC: u32 = 0x336e_c578;
 const USABLE: u32 = 1;
 
@@ -97,6 +101,20 @@ impl Console {
 
     pub fn has_input() -> bool {
         port_in(LINE_STATUS) & 1 != 0
+    }
+
+    /// Halts until there is input, which stays unread. Returns how often the vCPU was woken.
+    pub fn halt_until_input() -> u64 {
+        apic::enable();
+        apic::route_to_first_cpu(SERIAL_IRQ);
+        port_out(INTERRUPT_ENABLE, 1);
+        let mut wakeups = 0;
+        while !Self::has_input() {
+            apic::halt();
+            wakeups += 1;
+        }
+        port_out(INTERRUPT_ENABLE, 0);
+        wakeups
     }
 
     pub fn read_line(buffer: &mut [u8]) -> &str {

@@ -14,6 +14,7 @@ macro_rules! say {
     }};
 }
 
+mod apic;
 mod machine;
 mod pages;
 mod pattern;
@@ -84,6 +85,10 @@ impl Probe {
                 say!("ok 0");
             }
             "cycle" => say!("\nok {}", stamps::cycle(number() as usize)),
+            "halt" => {
+                say!("halting");
+                say!("ok {}", Console::halt_until_input());
+            }
             "clock" => say!("ok {}", machine::cycles()),
             "poweroff" => machine::power_off(),
             "reboot" => machine::reboot(),

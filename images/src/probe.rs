@@ -124,8 +124,14 @@ impl Probe<'_> {
         self.0.send(&format!("churn {hot_pages} {beat_cycles} {slow_cycles}"))
     }
 
-    /// Ends [`Self::churn`] or [`Self::cycle`]. Returns the dots that this console had left, and
-    /// the dots in all.
+    /// Halts the guest until [`Self::stop`], so that its vCPUs use no time on the host.
+    pub fn halt(&mut self) -> Result<()> {
+        self.0.send("halt")?;
+        self.0.expect("halting\n").map(drop)
+    }
+
+    /// Ends [`Self::churn`], [`Self::cycle`] or [`Self::halt`]. Returns the dots that this console
+    /// had left, and the dots in all, or after a halt how often the guest was woken.
     pub fn stop(&mut self) -> Result<(usize, u64)> {
         self.ask("").map(|(dots, [beats])| (dots.matches('.').count(), beats))
     }
