@@ -24,7 +24,34 @@ pvh_entry:
     lgdt gdt_pointer
     ljmp $0x08, $long_mode
 
+# The other vCPUs start in a copy of this code below 1 MiB, and go straight to long mode.
+.code16
+.global trampoline, trampoline_end
+trampoline:
+    mov $0x20, %eax                 # PAE
+    mov %eax, %cr4
+    mov $pml4, %eax
+    mov %eax, %cr3
+    mov $0xc0000080, %ecx           # EFER
+    mov $0x100, %eax                # LME
+    xor %edx, %edx
+    wrmsr
+    lgdtl %cs:trampoline_gdt_pointer - trampoline
+    mov $0x80000033, %eax           # PG, NE, ET, MP, PE
+    mov %eax, %cr0
+    ljmpl $0x08, $secondary_entry
+trampoline_gdt_pointer:
+    .word gdt_pointer - gdt - 1
+    .long gdt
+trampoline_end:
+
 .code64
+secondary_entry:
+    mov next_stack, %rsp
+    mov $secondary_main, %ebx
+    movb $0x89, tss_descriptor + 5  # all vCPUs load one TSS, which the last has marked as busy
+    jmp enter_ring_3
+
 .global linux_entry
 linux_entry:
     mov %esi, %edi                  # boot_params
@@ -33,21 +60,24 @@ linux_entry:
     lgdt gdt_pointer
 long_mode:
     mov %edi, %edi
-    mov $0x620, %eax                # PAE and SSE
-    mov %rax, %cr4
     mov $stack_top, %esp
+    mov $probe_main, %ebx
     mov $tss, %eax
     mov %ax, tss_descriptor + 2
     shr $16, %eax
     mov %al, tss_descriptor + 4
+enter_ring_3:                       # calls the function at %rbx
+    mov $0x620, %eax                # PAE and SSE
+    mov %rax, %cr4
     mov $0x20, %eax
     ltr %ax
     lidt idt_pointer
+    lea -8(%rsp), %rax
     push $0x13
-    push $stack_top - 8
+    push %rax
     push $0x2                       # interrupts stay off
     push $0x1b
-    push $probe_main
+    push %rbx
     iretq
 
 # Ring 3 calls this to halt until an interrupt arrives. Its own `hlt` is a protection fault, which
@@ -133,6 +163,10 @@ gdt_pointer:
     .word gdt_pointer - gdt - 1
     .quad gdt
 .balign 16
+.global next_stack
+next_stack:
+    .quad 0
+.balign 16
 idt:                                # the linker script splits the handlers' addresses
     .fill 13 * 2, 8, 0
     .word protection_fault_low, 0x08, 0x8e00, protection_fault_high, 0, 0, 0, 0
@@ -142,7 +176,7 @@ idt_pointer:
     .word idt_pointer - idt - 1
     .quad idt
 .balign 16
-    .fill 64, 1, 0                  # the frame of a protection fault
+    .fill 64, 1, 0                  # the frame of a protection fault: vCPUs share it, and all leave it at once
 tss:                                # its I/O bitmap opens every port to ring 3
     .long 0
     .quad tss                       # the stack of ring 0

@@ -14,6 +14,8 @@ const LINE_STATUS: u16 = SERIAL + 5;
 const SERIAL_IRQ: u32 = 4;
 const PVH_MAGIC: u32 = 0x336e_c578;
 const USABLE: u32 = 1;
+/// The probe has page tables for addresses up to here, and leaves any RAM beyond alone.
+const MAPPABLE: usize = 128 << 30;
 
 fn port_in(port: u16) -> u8 {
     let value;
@@ -79,7 +81,7 @@ pub fn map_memory(end: usize) {
         static mut pdpt: Table;
         static mut directories: [Table; 128];
     }
-    assert!(end <= 128 << 30, "the probe maps at most 128 GiB");
+    assert!(end <= MAPPABLE, "the probe maps at most 128 GiB");
     static MAPPED: AtomicUsize = AtomicUsize::new(1);
     let wanted = end.div_ceil(1 << 30);
     for gib in MAPPED.fetch_max(wanted, Ordering::Relaxed)..wanted {
@@ -143,8 +145,8 @@ impl fmt::Write for Console {
 /// What the loader passed: PVH's `hvm_start_info`, or Linux's `boot_params`.
 pub struct BootInfo(pub usize);
 
-fn peek<T>(address: usize) -> T {
-    // SAFETY: all memory is mapped, and callers follow the boot protocols' layouts.
+pub fn peek<T>(address: usize) -> T {
+    // SAFETY: all memory is mapped, and callers follow the layouts of the boot protocols and ACPI.
     unsafe { (address as *const T).read_unaligned() }
 }
 
@@ -159,6 +161,11 @@ impl BootInfo {
         unsafe { CStr::from_ptr(address as usize as *const _) }.to_str().unwrap_or("")
     }
 
+    /// The address of ACPI's root pointer, or 0.
+    pub fn rsdp(&self) -> usize {
+        peek(self.0 + if self.is_pvh() { 32 } else { 0x70 })
+    }
+
     pub fn ram(&self) -> impl Iterator<Item = Range<usize>> {
         let (table, entries, stride) = if self.is_pvh() {
             (peek(self.0 + 40), peek::<u32>(self.0 + 48) as usize, 24)
@@ -169,5 +176,6 @@ impl BootInfo {
             .map(move |index| table + index * stride)
             .filter(|entry| peek::<u32>(entry + 16) == USABLE)
             .map(|entry| peek(entry)..peek::<usize>(entry) + peek::<usize>(entry + 8))
+            .map(|range| range.start.min(MAPPABLE)..range.end.min(MAPPABLE))
     }
 }

@@ -1,11 +1,15 @@
 //! The timed access patterns.
 
+use core::sync::atomic::Ordering::Relaxed;
+use core::sync::atomic::{AtomicU32, AtomicU64};
+
+use crate::cpus;
 use crate::machine::{Console, cycles};
 use crate::pages::Pages;
 use crate::pattern::{Accesses, mix};
 
 /// Visits all pages in one fixed random order, so that a cache smaller than RAM always misses.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Sweep {
     position: u64,
 }
@@ -25,23 +29,40 @@ impl Sweep {
         }
     }
 
-    /// Prints a histogram of the accesses' cycles, and returns the cycles of the whole run.
-    pub fn run(&mut self, pages: &mut Pages, accesses: u64, write: bool) -> u64 {
+    /// Shares the accesses among so many vCPUs. Prints a histogram of the accesses' cycles, and
+    /// returns the cycles of the whole run.
+    pub fn run(&mut self, pages: &Pages, accesses: usize, write: bool, vcpus: usize) -> u64 {
         // Buckets are tiny floating-point numbers: a shift, and the seven bits that remain.
-        let mut buckets = [0_u32; 48 << 7];
-        let start = cycles();
-        for _ in 0..accesses {
-            let page = self.next_page(pages.count());
+        let buckets = [const { AtomicU32::new(0) }; 48 << 7];
+        let access = |page| {
             let took = pages.touch(page, write);
             let shift = (took | 64).ilog2() - 6;
-            buckets[(shift as usize) << 7 | (took >> shift) as usize] += 1;
+            buckets[(shift as usize) << 7 | (took >> shift) as usize].fetch_add(1, Relaxed);
             pages.check(page);
             if write {
                 pages.advance(page);
             }
+        };
+        cpus::start_first(vcpus);
+        let start = cycles();
+        // No page comes twice in a lap, so no two vCPUs meet on one.
+        for done in (0..accesses).step_by(pages.count()) {
+            let end = AtomicU64::new(0);
+            cpus::run(vcpus, |cpu| {
+                let mut order = self.clone();
+                for step in 0..pages.count().min(accesses - done) {
+                    let page = order.next_page(pages.count());
+                    if step % vcpus == cpu {
+                        access(page);
+                    }
+                }
+                end.store(order.position, Relaxed);
+            });
+            self.position = end.into_inner();
         }
         let elapsed = cycles() - start;
-        for (index, count) in buckets.iter().enumerate().filter(|(_, count)| **count > 0) {
+        let counts = buckets.iter().map(|count| count.load(Relaxed));
+        for (index, count) in counts.enumerate().filter(|(_, count)| *count > 0) {
             say!("sample {} {count}", ((index & 127) * 2 + 1) << (index >> 7) >> 1);
         }
         elapsed
@@ -49,7 +70,7 @@ impl Sweep {
 }
 
 /// Checks the page of each of these `steps`, and returns the cycles that all of them took.
-pub fn visit(pages: &mut Pages, accesses: Accesses, steps: core::ops::Range<u64>) -> u64 {
+pub fn visit(pages: &Pages, accesses: Accesses, steps: core::ops::Range<u64>) -> u64 {
     let start = cycles();
     steps.for_each(|step| pages.check(accesses.page(step)));
     cycles() - start
@@ -72,7 +93,7 @@ pub struct Churn {
 impl Churn {
     /// Of 16 writes, 15 go to the first `hot` pages, if any. An access of more than `slow` cycles
     /// counts as a fault. Returns the number of beats.
-    pub fn run(&mut self, pages: &mut Pages, hot: usize, beat: u64, slow: u64) -> usize {
+    pub fn run(&mut self, pages: &Pages, hot: usize, beat: u64, slow: u64) -> usize {
         let mut totals = Totals::default();
         let (mut beats, mut last_beat) = (0, cycles());
         loop {

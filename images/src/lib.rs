@@ -4,6 +4,7 @@
 //! |---|---|
 //! | `probe` | The probe guest, compiled from `probe/` and embedded, and its commands |
 //! | `pattern`, `lru` | Orders in which the probe visits pages, and what exact LRU makes of them |
+//! | `app`, `key_value_index` | The probe's whole programs, and the pages that its key-value store touches |
 //! | `console` | Talks to a guest over its serial console, across migrations |
 //! | `guests` | The small busybox guest and the full Debian one |
 //! | `lab` | An emulated machine with AMD-V, for hosts without hardware virtualisation |
@@ -14,11 +15,14 @@
 
 #![forbid(unsafe_code)]
 
+mod app;
 mod cache;
 mod console;
 mod debian;
 mod guests;
 mod initramfs;
+#[path = "../probe/apps/key_value_index.rs"]
+mod key_value_index;
 mod lab;
 mod lru;
 #[path = "../probe/pattern.rs"]
@@ -26,6 +30,7 @@ mod pattern;
 mod probe;
 mod tool;
 
+pub use app::{App, key_value_lru_misses};
 pub use console::{Console, ConsoleError};
 pub use guests::{DebianGuest, SmallGuest};
 pub use lab::{Lab, LabKernel, has_hardware_virtualisation};

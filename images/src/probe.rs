@@ -5,7 +5,7 @@ use std::io;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use crate::{Accesses, Console, ConsoleError};
+use crate::{Accesses, App, Console, ConsoleError};
 
 type Result<T> = std::result::Result<T, ConsoleError>;
 
@@ -100,10 +100,32 @@ impl Probe<'_> {
 
     /// Times reads or writes of the next pages in a fixed random order of all pages.
     pub fn sweep(&mut self, accesses: u64, write: bool) -> Result<Sweep> {
+        self.sweep_on(0, accesses, write)
+    }
+
+    /// Like [`Self::sweep`], but shares the accesses among only so many vCPUs. 0 stands for all.
+    pub fn sweep_on(&mut self, cpus: u32, accesses: u64, write: bool) -> Result<Sweep> {
         let verb = if write { "write" } else { "read" };
-        let (lines, [cycles]) = self.ask(&format!("{verb} {accesses}"))?;
+        let (lines, [cycles]) = self.ask(&format!("{verb} {accesses} {cpus}"))?;
         let samples = lines.lines().filter_map(|line| parse(line.strip_prefix("sample ")?));
         Ok(Sweep { samples: samples.map(<(u64, u64)>::from).collect(), cycles })
+    }
+
+    /// Makes the input of a program with so much data, for which the guest needs
+    /// [`App::memory_mib`]. Commands that check pages then fail until the next [`Self::fill`].
+    /// Returns the address of the data.
+    pub fn prepare(&mut self, app: App, data_mib: usize) -> Result<u64> {
+        self.ask(&format!("prepare {} {data_mib}", app.name())).map(|(_, [address])| address)
+    }
+
+    /// Runs the prepared program on all vCPUs, and returns the cycles that it took.
+    pub fn run(&mut self) -> Result<u64> {
+        self.ask("run").map(|(_, [cycles])| cycles)
+    }
+
+    /// Checks the result of [`Self::run`].
+    pub fn check(&mut self) -> Result<()> {
+        self.ask::<1>("check").map(drop)
     }
 
     /// Starts to check the pages of these `steps`. [`Self::visited`] must follow.

@@ -104,3 +104,19 @@ fn a_private_brick_lasts_as_long_as_its_vm() -> Outcome {
     drop(destination);
     eventually("the brick has exited", || Ok(brickvm(&site, &list).is_err()))
 }
+
+#[test]
+fn a_halted_guest_sleeps_until_input_arrives_even_across_a_migration() -> Outcome {
+    let site = site()?;
+    let (mut vm, mut destination) = (site.probe_vm(16, &[], 0)?, site.vmm()?);
+    for _ in 0..3 {
+        vm.probe().halt()?;
+        sleep(Duration::from_millis(50));
+        // A guest that polled would count thousands of rounds.
+        assert!(vm.probe().stop()?.1 <= 2);
+    }
+    vm.probe().halt()?;
+    vm.migrate(&destination.listen()?, Mode::Auto)?;
+    destination.probe().stop()?;
+    Ok(destination.probe().verify()?)
+}
