@@ -1,28 +1,28 @@
 //! `brickvm bench faults`.
 //!
 //! The probe visits its pages in a random order that always misses, and times each first access.
-//! The product and the floor take turns, so that both meet the same weather.
+//! The product and the floor take turns, so that both meet the same weather. Latencies are those
+//! of one vCPU. If the guest has more, they take a turn together, and their rate is compared with its.
 
-use std::env::current_exe;
-use std::io;
-use std::sync::Arc;
+use std::io::{self, Write};
+use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use clap::Args;
-use harness::{Site, Transport, VmmProcess};
-use hdrhistogram::Histogram;
-use images::{Console, Probe, Sweep};
-use remote_mem::{Floor, PAGE_SIZE};
+use harness::VmmProcess;
+use images::Sweep;
+use remote_mem::PAGE_SIZE;
 use serde::Serialize;
 use serde_json::json;
-use vmm::{BootSource, Settings, Vmm};
 
+use super::fault_floor::FloorGuest;
+use super::latency::{Latency, rarity};
+use super::link::{Link, LinkOptions};
 use super::plot::Chart;
 use super::{Output, cycles_per_us};
 use crate::{table, units};
 
 const TURNS: u64 = 10;
-const PLOTTED: [f64; 6] = [50.0, 75.0, 90.0, 97.0, 99.0, 99.9];
 
 #[derive(Args)]
 pub(crate) struct Arguments {
@@ -36,95 +36,68 @@ pub(crate) struct Arguments {
     #[arg(long, value_name = "N", default_value_t = 50_000, value_parser = clap::value_parser!(u64).range(TURNS..1 << 32))]
     faults: u64,
     #[command(flatten)]
+    links: LinkOptions,
+    #[command(flatten)]
     output: Output,
 }
 
 #[derive(Serialize)]
 struct Row {
-    transport: &'static str,
+    transport: String,
     access: &'static str,
     brickvm: Latency,
     floor: Latency,
+    /// The ratios of p50, p99 and p99.9.
+    against_floor: [f64; 3],
+    /// The share of the accesses that waited for a page. The cache holds the others' by chance.
+    missed_percent: f64,
+    /// Bytes fetched for each byte of the pages that were missed.
+    fetched_against_missed: f64,
+    all_cpus: Option<Scaling>,
 }
 
+/// What all vCPUs achieve when they miss at once.
 #[derive(Serialize)]
-struct Latency {
-    p50_us: f64,
-    p99_us: f64,
-    p999_us: f64,
-    mean_us: f64,
-    faults_per_second: f64,
-    #[serde(skip)]
-    curve: Vec<(f64, f64)>,
+struct Scaling {
+    misses_per_second: f64,
+    against_one_cpu: f64,
 }
 
-impl Latency {
-    fn of(sweeps: &[Sweep], cycles_per_us: f64) -> Result<Self> {
-        let mut cycles = Histogram::<u64>::new(3)?;
-        sweeps
-            .iter()
-            .flat_map(|sweep| &sweep.samples)
-            .try_for_each(|(took, count)| cycles.record_n(*took, *count))?;
-        let at = |percentile| cycles.value_at_percentile(percentile) as f64 / cycles_per_us;
-        let seconds =
-            sweeps.iter().map(|sweep| sweep.cycles).sum::<u64>() as f64 / cycles_per_us / 1e6;
-        Ok(Self {
-            p50_us: at(50.0),
-            p99_us: at(99.0),
-            p999_us: at(99.9),
-            mean_us: cycles.mean() / cycles_per_us,
-            faults_per_second: cycles.len() as f64 / seconds,
-            curve: PLOTTED.map(|percentile| (rarity(percentile), at(percentile))).into(),
-        })
+/// The turns that some number of vCPUs have had.
+#[derive(Default)]
+struct Turns {
+    sweeps: Vec<Sweep>,
+    pages_fetched: usize,
+}
+
+impl Turns {
+    /// The guest is paused between turns, because an idle probe spins.
+    fn take(&mut self, vm: &mut VmmProcess, cpus: u32, faults: u64, write: bool) -> Result<()> {
+        let before = vm.memory()?.pages_fetched;
+        vm.set_paused(false)?;
+        self.sweeps.push(vm.probe().sweep_on(cpus, faults, write)?);
+        vm.set_paused(true)?;
+        self.pages_fetched += vm.memory()?.pages_fetched - before;
+        Ok(())
+    }
+
+    /// The accesses that took longer than so many cycles.
+    fn slower_than(&self, cycles: f64) -> f64 {
+        let samples = self.sweeps.iter().flat_map(|sweep| &sweep.samples);
+        samples.filter(|(took, _)| *took as f64 > cycles).map(|(_, count)| *count as f64).sum()
+    }
+
+    fn cycles(&self) -> f64 {
+        self.sweeps.iter().map(|sweep| sweep.cycles as f64).sum()
     }
 }
 
-/// One access in so many is slower than `percentile`.
-fn rarity(percentile: f64) -> f64 {
-    100.0 / (100.0 - percentile)
-}
-
-/// The probe in this process, on RAM that a [`Floor`] serves. It is paused between turns.
-struct FloorGuest {
-    vmm: Vmm,
-    console: Console,
-    _floor: Floor,
-}
-
-impl FloorGuest {
-    fn new(site: &Site, memory_mib: usize, transport: Transport) -> Result<Self> {
-        let ((input, typed), (shown, output)) = (io::pipe()?, io::pipe()?);
-        let (vmm, mut console) = (
-            Vmm::new(Settings::default(), vmm::Console::new(input, output)?),
-            Console::new(typed, shown),
-        );
-        let mut boot = BootSource::default();
-        (boot.kernel, boot.command_line) = (site.probe().to_owned(), Some(String::new()));
-        vmm.configure(|config| (config.boot, config.memory_mib) = (Some(boot), memory_mib))?;
-        vmm.start()?;
-        Probe(&mut console).ready()?;
-        Probe(&mut console).fill()?;
-        vmm.pause()?;
-        let ram: Arc<_> = vmm.local_ram().context("its RAM is local")?;
-        Ok(Self { _floor: Floor::start(ram, transport == Transport::Tcp)?, vmm, console })
-    }
-
-    fn sweep(&mut self, faults: u64, write: bool) -> Result<Sweep> {
-        self.vmm.resume()?;
-        let sweep = Probe(&mut self.console).sweep(faults, write)?;
-        Ok(self.vmm.pause().map(|()| sweep)?)
-    }
-}
-
-fn sweep(vm: &mut VmmProcess, faults: u64, write: bool) -> Result<Sweep> {
-    vm.set_paused(false)?;
-    let sweep = vm.probe().sweep(faults, write)?;
-    Ok(vm.set_paused(true).map(|()| sweep)?)
+fn pages(mib: usize) -> u64 {
+    (mib * ((1 << 20) / PAGE_SIZE)) as u64
 }
 
 impl Arguments {
     pub(crate) fn run(self) -> Result<()> {
-        let pages = |mib: usize| (mib * ((1 << 20) / PAGE_SIZE)) as u64;
         ensure!(
             self.cache <= self.memory / 4,
             "for every access to miss, --cache must be at most a quarter of --memory"
@@ -136,72 +109,103 @@ impl Arguments {
             "this guest has pages for {room} --faults; give it more --memory"
         );
 
-        let (mut site, mut rows) = (Site::new(current_exe()?)?, Vec::new());
-        for (transport, name) in
-            [(Transport::Unix, "unix"), (Transport::Tcp, "tcp"), (Transport::Tcp, "tls")]
-        {
-            // Its floor has none.
-            if name == "tls" {
-                site.use_tls()?;
-            }
-            log::info!("timing faults over {name}");
-            let mut floor = FloorGuest::new(&site, self.memory, transport)?;
-            let brick = site.brick(transport, self.memory)?;
-            let mut vm = site.probe_vm(self.memory, &[&brick.url], self.cache)?;
-            vm.probe().fill()?;
-            let rate = cycles_per_us(&mut vm.probe())?;
-            for (write, access) in [(false, "read"), (true, "write")] {
-                // Fills the cache with what this row will evict: clean pages, or dirty ones.
-                sweep(&mut vm, pages(self.cache), write)?;
-                let (mut ours, mut bare) = (Vec::new(), Vec::new());
-                for _ in 0..TURNS {
-                    ours.push(sweep(&mut vm, self.faults / TURNS, write)?);
-                    bare.push(floor.sweep(self.faults / TURNS, write)?);
-                }
-                rows.push(Row {
-                    transport: name,
-                    access,
-                    brickvm: Latency::of(&ours, rate)?,
-                    floor: Latency::of(&bare, rate)?,
-                });
-            }
+        let mut rows = Vec::new();
+        for link in self.links.links()? {
+            log::info!("timing faults over {}", link.name);
+            rows.extend(self.measure(&link)?);
         }
-        print(&rows)?;
-        let results = json!({ "memory_mib": self.memory, "cache_mib": self.cache, "faults": self.faults, "rows": rows });
+        print_latencies(&rows)?;
+        writeln!(io::stdout())?;
+        print_ratios(&rows, self.links.cpus)?;
+        let results = json!({
+            "memory_mib": self.memory,
+            "cache_mib": self.cache,
+            "faults": self.faults,
+            "cpus": self.links.cpus,
+            "latency_us": self.links.latency_us(),
+            "rows": rows,
+        });
         self.output.write(&results, &rows.chunks(2).map(chart).collect::<Vec<_>>())
+    }
+
+    /// The rows for reads and for writes.
+    fn measure(&self, link: &Link) -> Result<Vec<Row>> {
+        let (cpus, faults) = (self.links.cpus, self.faults / TURNS);
+        let mut floor = FloorGuest::new(link, self.memory)?;
+        let vm = &mut link.boot(cpus, self.memory, self.cache)?.vm;
+        vm.probe().fill()?;
+        let rate = cycles_per_us(&mut vm.probe())?;
+        let row = |(write, access)| {
+            // Fills the cache with what this row will evict: clean pages, or dirty ones.
+            Turns::default().take(vm, cpus, pages(self.cache), write)?;
+            let (mut one, mut all, mut bare) = (Turns::default(), Turns::default(), Vec::new());
+            for _ in 0..TURNS {
+                one.take(vm, 1, faults, write)?;
+                bare.push(floor.sweep(faults, write)?);
+                if cpus > 1 {
+                    all.take(vm, cpus, faults, write)?;
+                }
+            }
+            let brickvm = Latency::of(&one.sweeps, rate, Duration::ZERO)?;
+            let floor = Latency::of(&bare, rate, link.latency)?;
+            // No miss is this fast, and nearly every hit is faster.
+            let hit_cycles = (floor.p50_us / 4.0).min(10.0) * rate;
+            let per_second = |it: &Turns| it.slower_than(hit_cycles) / it.cycles() * rate * 1e6;
+            let misses = one.slower_than(hit_cycles);
+            Ok(Row {
+                transport: link.name.clone(),
+                access,
+                against_floor: [0, 1, 2]
+                    .map(|at| brickvm.percentiles()[at] / floor.percentiles()[at]),
+                missed_percent: 100.0 * misses / (faults * TURNS) as f64,
+                fetched_against_missed: one.pages_fetched as f64 / misses,
+                all_cpus: (cpus > 1).then(|| Scaling {
+                    misses_per_second: per_second(&all),
+                    against_one_cpu: per_second(&all) / per_second(&one),
+                }),
+                brickvm,
+                floor,
+            })
+        };
+        [(false, "read"), (true, "write")].into_iter().map(row).collect()
     }
 }
 
-fn print(rows: &[Row]) -> Result<()> {
+fn print_latencies(rows: &[Row]) -> Result<()> {
     let lines = rows.iter().flat_map(|row| {
         [("brickvm", &row.brickvm), ("floor", &row.floor)].map(|(pager, latency)| {
-            let times = [latency.p50_us, latency.p99_us, latency.p999_us, latency.mean_us]
-                .map(|time| format!("{time:.1}"));
-            let rest = [
-                format!("{:.0}", latency.faults_per_second),
-                format!("{:.2}", latency.p50_us / row.floor.p50_us),
-            ];
-            [row.transport, row.access, pager]
+            let times = latency.percentiles().into_iter().chain([latency.mean_us]);
+            [&row.transport, row.access, pager]
                 .map(str::to_owned)
                 .into_iter()
-                .chain(times)
-                .chain(rest)
+                .chain(times.map(|time| format!("{time:.1}")))
+                .chain([format!("{:.0}", latency.faults_per_second)])
         })
     });
     table::print(
-        &[
-            "transport",
-            "access",
-            "pager",
-            "p50 µs",
-            "p99 µs",
-            "p99.9 µs",
-            "mean µs",
-            "faults/s",
-            "p50 / floor",
-        ],
+        &["transport", "access", "pager", "p50 µs", "p99 µs", "p99.9 µs", "mean µs", "faults/s"],
         lines,
     )
+}
+
+fn print_ratios(rows: &[Row], cpus: u32) -> Result<()> {
+    let all_cpus = format!("misses/s of {cpus} vCPUs");
+    let mut header = vec!["transport", "access", "p50 / floor", "p99 / floor", "p99.9 / floor"];
+    header.extend(["missed %", "fetched / missed"]);
+    if cpus > 1 {
+        header.extend([&all_cpus, "against 1 vCPU"]);
+    }
+    let lines = rows.iter().map(|row| {
+        let mut line = vec![row.transport.clone(), row.access.into()];
+        line.extend(row.against_floor.map(|ratio| format!("{ratio:.2}")));
+        line.push(format!("{:.1}", row.missed_percent));
+        line.push(format!("{:.3}", row.fetched_against_missed));
+        if let Some(Scaling { misses_per_second, against_one_cpu }) = row.all_cpus {
+            line.extend([format!("{misses_per_second:.0}"), format!("{against_one_cpu:.2}")]);
+        }
+        line
+    });
+    table::print(&header, lines)
 }
 
 fn chart(rows: &[Row]) -> Chart {

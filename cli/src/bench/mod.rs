@@ -1,11 +1,16 @@
 //! The benchmarks. Each figure has a floor or a peer beside it, from the same run.
 
+mod apps;
+mod apps_report;
 mod boot;
 mod cache;
 mod contender;
 mod discard;
 mod elastic;
+mod fault_floor;
 mod faults;
+mod latency;
+mod link;
 mod migrate;
 mod plot;
 mod qemu;
@@ -26,6 +31,8 @@ use plot::Chart;
 
 #[derive(Subcommand)]
 pub(crate) enum Benchmark {
+    /// The slowdown of whole programs on a brick, against local RAM
+    Apps(apps::Arguments),
     /// The time to a guest's first output, and the VMM's own size, beside QEMU's microvm
     Boot(boot::Arguments),
     /// Fault latency as a guest sees it, beside a bare userfaultfd loop
@@ -43,6 +50,7 @@ pub(crate) enum Benchmark {
 impl Benchmark {
     pub(crate) fn run(self) -> Result<()> {
         match self {
+            Self::Apps(arguments) => arguments.run(),
             Self::Boot(arguments) => arguments.run(),
             Self::Faults(arguments) => arguments.run(),
             Self::Cache(arguments) => arguments.run(),

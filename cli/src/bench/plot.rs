@@ -86,7 +86,11 @@ impl Chart {
         };
         let xs = span(&mut self.ticks.iter().map(|(x, _)| *x));
         let ys = span(&mut self.lines.iter().flat_map(|(_, points)| points).map(|(_, y)| *y));
-        let steps = (-2..7).flat_map(|power| [1.0, 2.0, 5.0].map(|step| step * 10_f64.powi(power)));
+        let is_narrow = ys.end / ys.start < 10.0;
+        let tenths: &[f64] =
+            if is_narrow { &[10., 12., 15., 20., 30., 50., 80.] } else { &[10., 20., 50.] };
+        let steps =
+            (0..9).flat_map(|power| tenths.iter().map(move |it| it * 10_f64.powi(power) / 1e3));
         let y_ticks = steps.filter(|y| ys.contains(y)).collect();
         let x_ticks = self.ticks.iter().map(|(x, _)| *x).collect();
         let mut chart = self.frame(area).build_cartesian_2d(

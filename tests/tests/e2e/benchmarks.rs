@@ -5,7 +5,7 @@ use std::fs;
 use serde_json::Value;
 use tests::{Outcome, brickvm, site};
 
-fn bench(arguments: &str) -> Outcome<(String, Value)> {
+pub(crate) fn bench(arguments: &str) -> Outcome<(String, Value)> {
     let site = site()?;
     let (json, plot) = (site.path("results.json"), site.path("plot.svg"));
     let table = brickvm(
@@ -19,7 +19,7 @@ fn bench(arguments: &str) -> Outcome<(String, Value)> {
 #[test]
 fn faults_are_timed_for_each_transport_and_access_beside_the_floor() -> Outcome {
     let (table, results) = bench("faults --memory 64M --cache 8M --faults 1000")?;
-    assert_eq!(table.lines().count(), 1 + 12, "{table}");
+    assert_eq!(table.lines().count(), (1 + 12) + 1 + (1 + 6), "{table}");
     for (row, pager) in (0..6).flat_map(|row| [(row, "brickvm"), (row, "floor")]) {
         let [p50, p99] =
             ["p50_us", "p99_us"].map(|figure| results["rows"][row][pager][figure].as_f64());

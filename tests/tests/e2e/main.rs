@@ -1,6 +1,7 @@
 //! Uses the binary as a user does: with the probe guest on this host's KVM, and with Linux in the lab.
 
 mod api;
+mod apps;
 mod benchmarks;
 mod debian;
 mod direct;

@@ -1,0 +1,108 @@
+//! The probe's whole programs and its vCPUs, and the benchmarks' options for measuring a link.
+
+use harness::{Site, Transport, VmmProcess};
+use images::App;
+use serde_json::json;
+use tests::{Outcome, assert_empty, assert_refused, brickvm, site};
+
+use crate::benchmarks::bench;
+
+const DATA_MIB: usize = 4;
+const SMALL_SORT: &str = "bench apps --program sort --data 16M --share 50 --runs 1";
+
+fn boot(site: &Site, cpus: u32) -> Outcome<VmmProcess> {
+    let mut vm = site.vmm()?;
+    vm.api.patch("/machine-config", json!({ "vcpu_count": cpus }))?;
+    vm.boot_probe(site, App::memory_mib(DATA_MIB), &[], 0)?;
+    Ok(vm)
+}
+
+#[test]
+fn every_program_is_right_on_any_number_of_vcpus() -> Outcome {
+    let site = site()?;
+    for cpus in [1, 3, 32] {
+        let mut vm = boot(&site, cpus)?;
+        for app in App::ALL {
+            vm.probe().prepare(app, DATA_MIB)?;
+            vm.probe().run()?;
+            vm.probe().check()?;
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn every_program_notices_two_lost_words() -> Outcome {
+    let site = site()?;
+    for app in App::ALL {
+        let mut vm = boot(&site, 2)?;
+        let middle = vm.probe().prepare(app, DATA_MIB)? + (DATA_MIB as u64 / 2 * (1 << 20));
+        // First touch has no input, so its output is damaged.
+        if app == App::FirstTouch {
+            vm.probe().run()?;
+        }
+        vm.probe().stamp(middle, 1, 0)?;
+        let ran = if app == App::FirstTouch { Ok(0) } else { vm.probe().run() };
+        assert_refused(ran.and_then(|_| vm.probe().check()), &[&format!("WRONG {}:", app.name())]);
+    }
+    Ok(())
+}
+
+#[test]
+fn vcpus_share_a_sweep_and_go_on_after_a_migration() -> Outcome {
+    let site = site()?;
+    let (mut source, mut destination) = (boot(&site, 4)?, site.vmm()?);
+    source.probe().fill()?;
+    source.migrate(&destination.listen()?, vmm::Mode::Auto)?;
+    // There are several times as many accesses as pages.
+    let sweep = destination.probe().sweep(10_001, true)?;
+    assert_eq!(sweep.samples.iter().map(|(_, count)| count).sum::<u64>(), 10_001);
+    Ok(destination.probe().verify()?)
+}
+
+#[test]
+fn programs_are_timed_against_local_ram_and_the_store_against_lru() -> Outcome {
+    let (table, results) = bench("apps --data 16M --share 100,50 --transport tcp --runs 1")?;
+    let rows = results["rows"].as_array().ok_or("no rows")?;
+    assert!(rows.len() == 10 && table.contains("exact LRU"), "{table}");
+    for row in rows {
+        let is_cached = row["local_percent"] == 100;
+        let [slowdown, fetched, written] = ["slowdown", "fetched_mib", "written_mib"]
+            .map(|figure| row[figure].as_f64().unwrap_or(f64::NAN));
+        assert!(slowdown > 0.0, "{row}");
+        assert!(if is_cached { fetched < 1.0 } else { fetched.max(written) > 1.0 }, "{row}");
+        let has_lru = row["against_lru"]["lru_misses"].as_u64() > Some(0);
+        assert_eq!(has_lru, row["program"] == "key-value" && !is_cached, "{row}");
+    }
+    Ok(())
+}
+
+#[test]
+fn several_vcpus_miss_over_a_slow_link_beside_one() -> Outcome {
+    let (_, results) = bench(
+        "faults --memory 32M --cache 8M --faults 500 --transport tcp --cpus 3 --latency 200us",
+    )?;
+    let rows = results["rows"].as_array().ok_or("no rows")?;
+    assert_eq!(rows.len(), 2);
+    for row in rows {
+        assert!(row["all_cpus"]["against_one_cpu"].as_f64() > Some(0.0), "{row}");
+        assert!(row["fetched_against_missed"].as_f64() > Some(0.0), "{row}");
+        assert!(row["floor"]["p50_us"].as_f64() > Some(200.0), "{row}");
+    }
+    Ok(())
+}
+
+#[test]
+fn a_running_brick_is_measured_and_gets_its_memory_back() -> Outcome {
+    let mut site = site()?;
+    site.use_tls()?;
+    let brick = site.brick(Transport::Tcp, 128)?;
+    let url = brick.url.to_string();
+    assert!(brickvm(&site, &format!("{SMALL_SORT} --cpus 2 --brick {url}"))?.contains(&url));
+
+    site.variables.push(("BRICKVM_BRICKS", url.clone().into()));
+    assert!(brickvm(&site, "bench faults --memory 32M --cache 8M --faults 100")?.contains(&url));
+    assert_refused(brickvm(&site, &format!("{SMALL_SORT} --latency 5us")), &[&url, "--latency"]);
+    assert_empty(&brick);
+    Ok(())
+}
