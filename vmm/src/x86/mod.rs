@@ -3,6 +3,7 @@
 mod acpi;
 mod boot;
 mod cpu;
+mod cpuid;
 mod entry;
 mod msrs;
 mod numa;

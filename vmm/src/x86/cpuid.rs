@@ -1,0 +1,138 @@
+//! What CPUID tells a guest. Nothing here touches KVM, so any host can test it for any processor.
+//!
+//! Leaves and bits are those of the CPUID instruction in Intel's SDM, volume 2A, and of appendix E of
+//! AMD's APM, volume 3. Those from 0x4000_0000 are in Linux's `Documentation/virt/kvm/x86/cpuid.rst`.
+
+#[cfg(test)]
+mod tests;
+
+use kvm_bindings::{KVM_CPUID_FLAG_SIGNIFCANT_INDEX, kvm_cpuid_entry2};
+use serde::{Deserialize, Serialize};
+use zerocopy::IntoBytes;
+
+pub(super) const EAX: usize = 0;
+pub(super) const EBX: usize = 1;
+pub(super) const ECX: usize = 2;
+pub(super) const EDX: usize = 3;
+
+/// The leaf, subleaf, register and bit that announce a feature.
+#[derive(Clone, Copy, Debug)]
+struct Feature(u32, u32, usize, u32);
+
+const TSC_DEADLINE: Feature = Feature(1, 0, ECX, 24);
+const HYPERVISOR: Feature = Feature(1, 0, ECX, 31);
+const HTT: Feature = Feature(1, 0, EDX, 28);
+
+/// Features whose state is not saved, so that a guest that used them could not migrate.
+const UNSAVED_FEATURES: [Feature; 10] = [
+    Feature(1, 0, ECX, 5),            // VMX
+    Feature(1, 0, ECX, 15),           // PDCM
+    Feature(7, 0, EBX, 2),            // SGX
+    Feature(7, 0, ECX, 7),            // CET's shadow stacks
+    Feature(7, 0, ECX, 30),           // SGX's launch control
+    Feature(7, 0, EDX, 20),           // CET's branch tracking
+    Feature(0xd, 1, ECX, 11),         // CET's user state
+    Feature(0xd, 1, ECX, 12),         // CET's supervisor state
+    Feature(0x8000_0001, 0, ECX, 2),  // SVM
+    Feature(0x8000_0001, 0, ECX, 23), // PerfCtrExtCore
+];
+/// The leaves that describe performance counters.
+const COUNTER_LEAVES: [u32; 2] = [0xa, 0x8000_0022];
+/// The leaves that describe the host's topology.
+const TOPOLOGY_LEAVES: [u32; 3] = [0xb, 0x1f, 0x8000_0026];
+
+/// The facts about a host from which its guests' CPUID is made.
+pub(super) struct HostCpu {
+    /// The answer to `KVM_GET_SUPPORTED_CPUID`.
+    pub(super) supported: Cpuid,
+    /// Whether KVM emulates the TSC deadline timer, which `supported` need not say.
+    pub(super) has_deadline_timer: bool,
+}
+
+/// A table of CPUID's answers. A leaf that it lacks reads as zeros.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(transparent)]
+pub(super) struct Cpuid(pub(super) Vec<kvm_cpuid_entry2>);
+
+/// An entry for a leaf that has no subleaves.
+pub(super) fn leaf(function: u32, [eax, ebx, ecx, edx]: [u32; 4]) -> kvm_cpuid_entry2 {
+    kvm_cpuid_entry2 { function, eax, ebx, ecx, edx, ..Default::default() }
+}
+
+/// An entry for one subleaf.
+fn subleaf(function: u32, index: u32, registers: [u32; 4]) -> kvm_cpuid_entry2 {
+    kvm_cpuid_entry2 { index, flags: KVM_CPUID_FLAG_SIGNIFCANT_INDEX, ..leaf(function, registers) }
+}
+
+impl Cpuid {
+    /// The table of a new guest on `host`, without a topology.
+    pub(super) fn for_guest(host: &HostCpu) -> Self {
+        let mut cpuid = host.supported.clone();
+        cpuid.remove(&COUNTER_LEAVES);
+        cpuid.remove(&TOPOLOGY_LEAVES);
+        UNSAVED_FEATURES.into_iter().for_each(|feature| cpuid.set(feature, false));
+        cpuid.set(HYPERVISOR, true);
+        if host.has_deadline_timer {
+            cpuid.set(TSC_DEADLINE, true);
+        }
+        cpuid
+    }
+
+    /// The table of core `id` in one socket of `count` cores, each with one thread.
+    pub(super) fn for_vcpu(&self, id: u32, count: u32) -> Self {
+        let core_bits = count.next_power_of_two().ilog2();
+        let mut cpuid = self.clone();
+        cpuid.set(HTT, count > 1);
+        for entry in &mut cpuid.0 {
+            // A cache's EAX has its level from bit 5, and from bit 14 how many other processors share
+            // it. Only the third level is shared.
+            let sharing = if entry.eax >> 5 & 7 == 3 { count - 1 } else { 0 } << 14;
+            match entry.function {
+                1 => entry.ebx = entry.ebx & 0xffff | id << 24 | count << 16,
+                4 if entry.eax != 0 => entry.eax = entry.eax & 0x3fff | sharing | (count - 1) << 26,
+                0x8000_0008 => entry.ecx = core_bits << 12 | (count - 1),
+                0x8000_001d => entry.eax = entry.eax & 0x3fff | sharing,
+                0x8000_001e => (entry.eax, entry.ebx, entry.ecx) = (id, id, 0),
+                _ => {}
+            }
+        }
+        // Leaf 0xb lists the level of threads, the level of cores, and an end.
+        for (index, shift, members, kind) in [(0, 0, 1, 1), (1, core_bits, count, 2), (2, 0, 0, 0)]
+        {
+            cpuid.0.push(subleaf(0xb, index, [shift, members, kind << 8 | index, id]));
+        }
+        cpuid
+    }
+
+    /// EAX, EBX, ECX and EDX of a subleaf.
+    pub(super) fn get(&self, function: u32, index: u32) -> [u32; 4] {
+        let entry = self.0.iter().find(|entry| (entry.function, entry.index) == (function, index));
+        entry.map_or([0; 4], |entry| [entry.eax, entry.ebx, entry.ecx, entry.edx])
+    }
+
+    /// The maker's name, such as `GenuineIntel`.
+    pub(super) fn vendor(&self) -> String {
+        let words = [EBX, EDX, ECX].map(|register| self.get(0, 0)[register]);
+        String::from_utf8_lossy(words.as_bytes()).into_owned()
+    }
+
+    fn set(&mut self, Feature(function, index, register, bit): Feature, value: bool) {
+        self.edit(function, index, |entry| {
+            let words = [&mut entry.eax, &mut entry.ebx, &mut entry.ecx, &mut entry.edx];
+            *words[register] = *words[register] & !(1 << bit) | u32::from(value) << bit;
+        });
+    }
+
+    /// Changes a subleaf, if the table has it.
+    fn edit(&mut self, function: u32, index: u32, change: impl FnMut(&mut kvm_cpuid_entry2)) {
+        self.0
+            .iter_mut()
+            .filter(|it| (it.function, it.index) == (function, index))
+            .for_each(change);
+    }
+
+    /// Removes the leaves `functions`, with all their subleaves.
+    fn remove(&mut self, functions: &[u32]) {
+        self.0.retain(|entry| !functions.contains(&entry.function));
+    }
+}
