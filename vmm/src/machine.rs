@@ -112,7 +112,7 @@ impl Machine {
         let vcpus =
             (0..config.vcpus).map(|id| Vcpu::new(vm.clone(), id)).collect::<Result<Vec<_>>>()?;
         let offered = CpuModel::of_host(&kvm, &vcpus[0])?;
-        let cpu = cpu.unwrap_or(&offered).clone();
+        let cpu = cpu.map_or_else(|| offered.clone(), CpuModel::without_unusable_features);
         cpu.check(&offered, kvm.check_extension(Cap::TscControl), ram.layout.last().end())?;
         for (id, vcpu) in (0..).zip(&vcpus) {
             cpu.apply(vcpu, id, config.vcpus).and_then(|()| MsrList::initialise(vcpu))?;

@@ -72,6 +72,13 @@ impl CpuModel {
         Ok(Self { cpuid: Cpuid::for_guest(&host), tsc_khz })
     }
 
+    /// This model without the features that no guest can use, which a saved model may still announce.
+    pub(crate) fn without_unusable_features(&self) -> Self {
+        let mut model = self.clone();
+        model.cpuid.hide_unusable_features();
+        model
+    }
+
     /// Checks that `host` can run a guest of this model whose RAM ends at `end`.
     pub(crate) fn check(
         &self,

@@ -22,6 +22,8 @@ struct Feature(u32, u32, usize, u32);
 const TSC_DEADLINE: Feature = Feature(1, 0, ECX, 24);
 const HYPERVISOR: Feature = Feature(1, 0, ECX, 31);
 const HTT: Feature = Feature(1, 0, EDX, 28);
+const ERMS: Feature = Feature(7, 0, EBX, 9);
+const FSRM: Feature = Feature(7, 0, EDX, 4);
 
 /// Features whose state is not saved, so that a guest that used them could not migrate.
 const UNSAVED_FEATURES: [Feature; 10] = [
@@ -75,7 +77,17 @@ impl Cpuid {
         if host.has_deadline_timer {
             cpuid.set(TSC_DEADLINE, true);
         }
+        cpuid.hide_unusable_features();
         cpuid
+    }
+
+    /// Hides the features that would crash a guest that relied on them. No running guest can miss
+    /// them, so this may be applied to a saved table too.
+    pub(super) fn hide_unusable_features(&mut self) {
+        // Linux 6.1's `memmove` takes ERMS for granted if it has FSRM, and overruns without it.
+        if !self.has(ERMS) {
+            self.set(FSRM, false);
+        }
     }
 
     /// The table of core `id` in one socket of `count` cores, each with one thread.
@@ -114,6 +126,10 @@ impl Cpuid {
     pub(super) fn vendor(&self) -> String {
         let words = [EBX, EDX, ECX].map(|register| self.get(0, 0)[register]);
         String::from_utf8_lossy(words.as_bytes()).into_owned()
+    }
+
+    fn has(&self, Feature(function, index, register, bit): Feature) -> bool {
+        self.get(function, index)[register] >> bit & 1 != 0
     }
 
     fn set(&mut self, Feature(function, index, register, bit): Feature, value: bool) {

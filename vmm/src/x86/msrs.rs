@@ -7,6 +7,7 @@ use crate::kvm::Vcpu;
 use crate::{Error, Result};
 
 pub(super) const TSC: u32 = 0x10;
+const MISC_ENABLE: u32 = 0x1a0;
 const MTRR_DEFAULT_TYPE: u32 = 0x2ff;
 const TSC_DEADLINE: u32 = 0x6e0;
 const WALL_CLOCK: u32 = 0x4b56_4d00;
@@ -14,6 +15,15 @@ const ASYNC_PF_ENABLE: u32 = 0x4b56_4d02;
 
 /// An index and a value.
 pub(super) type Msr = (u32, u64);
+
+/// What firmware leaves in the registers whose value at reset will not do (SDM volume 4, table 2-2).
+const BOOT_MSRS: &[Msr] = &[
+    // Bit 0 enables fast strings. Without it Linux drops ERMS but keeps FSRM, and in 6.1 its `memmove`
+    // then overruns. Bits 11 and 12 say, as at reset, that there is no BTS and no PEBS.
+    (MISC_ENABLE, 1 | 1 << 11 | 1 << 12),
+    // Bit 11 enables the MTRRs, and type 6 makes all memory write-back.
+    (MTRR_DEFAULT_TYPE, 1 << 11 | 6),
+];
 
 fn batch(msrs: impl Iterator<Item = Msr>) -> Msrs {
     let entries: Vec<_> =
@@ -74,9 +84,9 @@ impl MsrList {
         Ok(Self(indices))
     }
 
-    /// Does what firmware would: it makes memory cacheable.
+    /// Sets the registers of a new `vcpu` as firmware would.
     pub(crate) fn initialise(vcpu: &Vcpu) -> Result<()> {
-        write(vcpu, &[(MTRR_DEFAULT_TYPE, 0x806)])
+        write(vcpu, BOOT_MSRS)
     }
 
     pub(super) fn save(&self, vcpu: &Vcpu) -> Result<Vec<Msr>> {
@@ -87,5 +97,42 @@ impl MsrList {
     pub(super) fn restore(&self, vcpu: &Vcpu, saved: &[Msr]) -> Result<()> {
         let matters = |(index, value): &Msr| *value != 0 || self.0.contains(index);
         write(vcpu, &saved.iter().copied().filter(matters).collect::<Vec<_>>())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::machine::Machine;
+    use crate::rig::Rig;
+
+    fn assert_has_boot_msrs(machine: &Machine) {
+        for vcpu in machine.vcpus.lock().iter() {
+            assert_eq!(read(vcpu, &[0x1a0, 0x2ff]).unwrap(), [(0x1a0, 0x1801), (0x2ff, 0x806)]);
+        }
+    }
+
+    #[test]
+    fn every_vcpu_boots_with_fast_strings_and_cacheable_memory() {
+        let mut rig = Rig::new();
+        rig.config.vcpus = 2;
+        assert_has_boot_msrs(&Machine::boot(&rig.config, &rig.host).unwrap());
+    }
+
+    #[test]
+    fn a_restore_keeps_the_guest_s_msrs_and_a_reset_brings_back_the_boot_msrs() {
+        let mut rig = Rig::new();
+        rig.config.vcpus = 2;
+        let changed = [(MISC_ENABLE, 0x1800), (MTRR_DEFAULT_TYPE, 0)];
+        let booted = Machine::boot(&rig.config, &rig.host).unwrap();
+        booted.vcpus.lock().iter().for_each(|vcpu| write(vcpu, &changed).unwrap());
+        let manifest = booted.manifest(rig.config.clone());
+        let restored = Machine::rebuild(&manifest, None, false, &rig.host).unwrap();
+        restored.restore(&booted.save().unwrap()).unwrap();
+        for machine in [booted, restored] {
+            assert_eq!(read(&machine.vcpus.lock()[1], &changed.map(|msr| msr.0)).unwrap(), changed);
+            machine.reset(&rig.config, || false).unwrap();
+            assert_has_boot_msrs(&machine);
+        }
     }
 }

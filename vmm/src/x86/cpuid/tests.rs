@@ -148,3 +148,12 @@ fn each_vcpu_is_a_core_of_one_socket_that_shares_only_the_last_cache() {
     assert_eq!(amd.get(0x8000_0008, 0)[ECX], 0x3005);
     assert_eq!(amd.get(0x8000_001e, 0), [4, 4, 0, 0]);
 }
+
+#[test]
+fn fsrm_is_offered_only_with_erms() {
+    for mut host in [ice_lake(), milan()] {
+        assert!(bit(&Cpuid::for_guest(&host), 7, 0, EDX, 4));
+        host.supported.edit(7, 0, |entry| entry.ebx &= !(1 << 9));
+        assert!(!bit(&Cpuid::for_guest(&host), 7, 0, EDX, 4));
+    }
+}
