@@ -123,6 +123,8 @@ impl CpuModel {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::machine::Machine;
+    use crate::rig::Rig;
     use crate::x86::cpuid::leaf;
 
     fn model(vendor: u32, features: u32, tsc_khz: u32) -> CpuModel {
@@ -147,5 +149,26 @@ mod tests {
         ] {
             assert!(refusal(guest, false, memory).unwrap().contains(cause), "{cause}");
         }
+    }
+
+    #[test]
+    fn a_guest_that_was_saved_with_amx_s_bits_is_restored_without_them() {
+        let mut rig = Rig::new();
+        let machine = Machine::boot(&rig.config, &rig.host).unwrap();
+        let mut manifest = machine.manifest(rig.config.clone());
+        let sound = manifest.cpu.cpuid.clone();
+        for entry in &mut manifest.cpu.cpuid.0 {
+            match (entry.function, entry.index) {
+                (7, 0) => entry.edx |= 1 << 22 | 1 << 24 | 1 << 25,
+                (0xd, 0) => entry.eax |= 1 << 17,
+                _ => {}
+            }
+        }
+        let next = Machine::rebuild(&manifest, None, false, &rig.host).unwrap();
+        assert_eq!(next.manifest(rig.config.clone()).cpu.cpuid, sound);
+        next.restore(&machine.save().unwrap()).unwrap();
+        next.reset(&rig.config, || false).unwrap();
+        next.resume().unwrap();
+        images::Probe(&mut rig.console).ready().unwrap();
     }
 }

@@ -43,6 +43,22 @@ const COUNTER_LEAVES: [u32; 2] = [0xa, 0x8000_0022];
 /// The leaves that describe the host's topology.
 const TOPOLOGY_LEAVES: [u32; 3] = [0xb, 0x1f, 0x8000_0026];
 
+const AMX_FEATURES: [Feature; 5] = [
+    Feature(7, 0, EDX, 22), // AMX-BF16
+    Feature(7, 0, EDX, 24), // AMX-TILE
+    Feature(7, 0, EDX, 25), // AMX-INT8
+    Feature(7, 1, EAX, 21), // AMX-FP16
+    Feature(7, 1, EDX, 8),  // AMX-COMPLEX
+];
+/// The leaves that describe AMX's tiles and its multiplier.
+const AMX_LEAVES: [u32; 2] = [0x1d, 0x1e];
+/// The XSAVE components TILECFG and TILEDATA (SDM volume 1, section 13.1).
+const AMX_COMPONENTS: [u32; 2] = [17, 18];
+/// The leaf that lists the XSAVE components. From 2 up, subleaf N describes component N.
+const XSAVE_LEAF: u32 = 0xd;
+/// The bytes of an XSAVE area's legacy region and header (SDM volume 1, section 13.4).
+const XSAVE_MIN_SIZE: u32 = 512 + 64;
+
 /// The facts about a host from which its guests' CPUID is made.
 pub(super) struct HostCpu {
     /// The answer to `KVM_GET_SUPPORTED_CPUID`.
@@ -88,6 +104,28 @@ impl Cpuid {
         if !self.has(ERMS) {
             self.set(FSRM, false);
         }
+        self.hide_amx();
+    }
+
+    /// Hides AMX, whose tiles do not fit the 4 KiB of XSAVE state that is saved.
+    ///
+    /// KVM withholds TILEDATA from a process that has not asked for it, but still offers the feature
+    /// bits, and in Linux 6.1 TILECFG too. A guest that enables TILECFG alone faults on XSETBV.
+    fn hide_amx(&mut self) {
+        AMX_FEATURES.into_iter().for_each(|feature| self.set(feature, false));
+        self.remove(&AMX_LEAVES);
+        for component in AMX_COMPONENTS {
+            self.set(Feature(XSAVE_LEAF, 0, EAX, component), false);
+            self.0.retain(|entry| (entry.function, entry.index) != (XSAVE_LEAF, component));
+        }
+        // A component's subleaf has its size in EAX and its offset in EBX. Bit 0 of ECX marks
+        // supervisor state, which has no place in the standard format.
+        let components = self.0.iter().filter(|it| it.function == XSAVE_LEAF && it.index >= 2);
+        let ends = components.filter(|it| it.ecx & 1 == 0).map(|it| it.ebx.saturating_add(it.eax));
+        let size = ends.fold(XSAVE_MIN_SIZE, u32::max);
+        self.edit(XSAVE_LEAF, 0, |entry| {
+            (entry.ebx, entry.ecx) = (entry.ebx.min(size), entry.ecx.min(size));
+        });
     }
 
     /// The table of core `id` in one socket of `count` cores, each with one thread.

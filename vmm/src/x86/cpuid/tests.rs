@@ -157,3 +157,38 @@ fn fsrm_is_offered_only_with_erms() {
         assert!(!bit(&Cpuid::for_guest(&host), 7, 0, EDX, 4));
     }
 }
+
+#[test]
+fn a_guest_can_enable_every_xsave_component_that_it_is_offered() {
+    for guest in guests() {
+        // XSETBV faults unless each of these groups is whole or absent (SDM volume 1, section 13.3).
+        let xcr0 = guest.get(0xd, 0)[EAX];
+        for group in [0b11 << 3, 0b111 << 5, 0b11 << 17] {
+            assert!([0, group].contains(&(xcr0 & group)), "XCR0 would be {xcr0:#x}");
+        }
+    }
+}
+
+#[test]
+fn amx_is_hidden_and_its_neighbours_are_not() {
+    let [sapphire, granite] = [sapphire_rapids(), granite_rapids()].map(|it| Cpuid::for_guest(&it));
+    for guest in [&sapphire, &granite] {
+        // Bit 23, among AMX's, is AVX512-FP16.
+        assert_eq!(guest.get(7, 0)[EDX], 0xac81_4410);
+        assert_eq!(guest.get(0xd, 0), [0x2e7, 0xa88, 0xa88, 0]);
+        for (function, index) in [(0xd, 17), (0x1d, 0), (0x1d, 1), (0x1e, 0)] {
+            assert_eq!(guest.get(function, index), [0; 4]);
+        }
+        // A saved guest may be using XFD, which needs no permission.
+        assert_eq!(guest.get(0xd, 1)[EAX], 0x1f);
+    }
+    assert_eq!(granite.get(7, 1), [0x1c30, 0, 0, 0x8_4000]);
+}
+
+#[test]
+fn a_processor_without_amx_keeps_its_xsave_layout() {
+    for host in [ice_lake(), milan()] {
+        let guest = Cpuid::for_guest(&host);
+        (0..64).for_each(|index| assert_eq!(guest.get(0xd, index), host.supported.get(0xd, index)));
+    }
+}
