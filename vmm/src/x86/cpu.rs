@@ -4,8 +4,8 @@ use kvm_bindings::{CpuId, KVM_MAX_CPUID_ENTRIES};
 use kvm_ioctls::{Cap, Kvm};
 use serde::{Deserialize, Serialize};
 
-use super::cpuid::{Cpuid, EAX, EBX, ECX, EDX, HostCpu};
-use crate::kvm::Vcpu;
+use super::cpuid::{Cpuid, EAX, EBX, ECX, EDX, HostCpu, NATIVE_LEAVES, leaf};
+use crate::kvm::{Vcpu, native_cpuid};
 use crate::{Error, Result};
 
 /// The leaf, subleaf and register of each word whose bits announce features.
@@ -68,6 +68,8 @@ impl CpuModel {
         let host = HostCpu {
             supported: Cpuid(supported.as_slice().to_vec()),
             has_deadline_timer: kvm.check_extension(Cap::TscDeadlineTimer),
+            native: Cpuid(NATIVE_LEAVES.map(|it| leaf(it, native_cpuid(it))).into()),
+            tsc_khz,
         };
         Ok(Self { cpuid: Cpuid::for_guest(&host), tsc_khz })
     }
@@ -125,7 +127,6 @@ mod tests {
     use super::*;
     use crate::machine::Machine;
     use crate::rig::Rig;
-    use crate::x86::cpuid::leaf;
 
     fn model(vendor: u32, features: u32, tsc_khz: u32) -> CpuModel {
         let leaves = [(0, 0, vendor), (7, 0, features), (0x8000_0008, 36, 0)];
@@ -170,5 +171,15 @@ mod tests {
         next.reset(&rig.config, || false).unwrap();
         next.resume().unwrap();
         images::Probe(&mut rig.console).ready().unwrap();
+    }
+
+    #[test]
+    fn a_guest_s_cpu_has_the_name_that_the_host_s_kernel_shows() {
+        let rig = Rig::new();
+        let cpu = Machine::boot(&rig.config, &rig.host).unwrap().manifest(rig.config.clone()).cpu;
+        let words = [2, 3, 4].map(|function| cpu.cpuid.get(0x8000_0000 + function, 0));
+        let name = String::from_utf8_lossy(zerocopy::IntoBytes::as_bytes(&words));
+        let line = format!("model name\t: {}\n", name.trim_matches(['\0', ' ']));
+        assert!(std::fs::read_to_string("/proc/cpuinfo").unwrap().contains(&line), "{line}");
     }
 }

@@ -24,6 +24,10 @@ const HYPERVISOR: Feature = Feature(1, 0, ECX, 31);
 const HTT: Feature = Feature(1, 0, EDX, 28);
 const ERMS: Feature = Feature(7, 0, EBX, 9);
 const FSRM: Feature = Feature(7, 0, EDX, 4);
+const FDP_EXCPTN_ONLY: Feature = Feature(7, 0, EBX, 6);
+const ZERO_FCS_FDS: Feature = Feature(7, 0, EBX, 13);
+const CMP_LEGACY: Feature = Feature(0x8000_0001, 0, ECX, 1);
+const INVARIANT_TSC: Feature = Feature(0x8000_0007, 0, EDX, 8);
 
 /// Features whose state is not saved, so that a guest that used them could not migrate.
 const UNSAVED_FEATURES: [Feature; 10] = [
@@ -42,6 +46,17 @@ const UNSAVED_FEATURES: [Feature; 10] = [
 const COUNTER_LEAVES: [u32; 2] = [0xa, 0x8000_0022];
 /// The leaves that describe the host's topology.
 const TOPOLOGY_LEAVES: [u32; 3] = [0xb, 0x1f, 0x8000_0026];
+/// The leaves that describe SGX, SVM and SEV, none of which a guest has.
+const ISOLATION_LEAVES: [u32; 3] = [0x12, 0x8000_000a, 0x8000_001f];
+/// The leaves of the brand string and of AMD's first-level caches, which KVM may leave as zeros.
+pub(super) const NATIVE_LEAVES: [u32; 4] = [0x8000_0002, 0x8000_0003, 0x8000_0004, 0x8000_0005];
+
+/// The leaf whose EAX names the hypervisor's last leaf.
+const HYPERVISOR_LEAF: u32 = 0x4000_0000;
+/// The leaf in which hypervisors, after VMware, give the TSC's and the APIC timer's rates in kHz.
+const TIMING_LEAF: u32 = 0x4000_0010;
+/// KVM's APIC timer counts nanoseconds.
+const APIC_TIMER_KHZ: u32 = 1_000_000;
 
 const AMX_FEATURES: [Feature; 5] = [
     Feature(7, 0, EDX, 22), // AMX-BF16
@@ -65,6 +80,9 @@ pub(super) struct HostCpu {
     pub(super) supported: Cpuid,
     /// Whether KVM emulates the TSC deadline timer, which `supported` need not say.
     pub(super) has_deadline_timer: bool,
+    /// The processor's own answers for `NATIVE_LEAVES`.
+    pub(super) native: Cpuid,
+    pub(super) tsc_khz: u32,
 }
 
 /// A table of CPUID's answers. A leaf that it lacks reads as zeros.
@@ -88,10 +106,28 @@ impl Cpuid {
         let mut cpuid = host.supported.clone();
         cpuid.remove(&COUNTER_LEAVES);
         cpuid.remove(&TOPOLOGY_LEAVES);
+        cpuid.remove(&ISOLATION_LEAVES);
         UNSAVED_FEATURES.into_iter().for_each(|feature| cpuid.set(feature, false));
         cpuid.set(HYPERVISOR, true);
         if host.has_deadline_timer {
             cpuid.set(TSC_DEADLINE, true);
+        }
+        // Each of these bits says that the x87 unit lacks something. A guest that has been told so
+        // can move between processors with and without the lack.
+        if cpuid.is_intel() {
+            cpuid.set(FDP_EXCPTN_ONLY, true);
+            cpuid.set(ZERO_FCS_FDS, true);
+        }
+        for entry in &mut cpuid.0 {
+            if NATIVE_LEAVES.contains(&entry.function) {
+                *entry = leaf(entry.function, host.native.get(entry.function, 0));
+            }
+        }
+        // A guest without kvmclock reads its clocks' rates here, and need not measure them.
+        if cpuid.has(INVARIANT_TSC) {
+            cpuid.edit(HYPERVISOR_LEAF, 0, |entry| entry.eax = entry.eax.max(TIMING_LEAF));
+            cpuid.remove(&[TIMING_LEAF]);
+            cpuid.0.push(leaf(TIMING_LEAF, [host.tsc_khz, APIC_TIMER_KHZ, 0, 0]));
         }
         cpuid.hide_unusable_features();
         cpuid
@@ -133,6 +169,10 @@ impl Cpuid {
         let core_bits = count.next_power_of_two().ilog2();
         let mut cpuid = self.clone();
         cpuid.set(HTT, count > 1);
+        // On AMD's processors, this bit says that leaf 1 counts cores and not threads.
+        if !self.is_intel() {
+            cpuid.set(CMP_LEGACY, count > 1);
+        }
         for entry in &mut cpuid.0 {
             // A cache's EAX has its level from bit 5, and from bit 14 how many other processors share
             // it. Only the third level is shared.
@@ -164,6 +204,10 @@ impl Cpuid {
     pub(super) fn vendor(&self) -> String {
         let words = [EBX, EDX, ECX].map(|register| self.get(0, 0)[register]);
         String::from_utf8_lossy(words.as_bytes()).into_owned()
+    }
+
+    fn is_intel(&self) -> bool {
+        self.vendor() == "GenuineIntel"
     }
 
     fn has(&self, Feature(function, index, register, bit): Feature) -> bool {

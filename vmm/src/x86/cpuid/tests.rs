@@ -26,7 +26,12 @@ fn host(vendor: &str, last_leaf: u32, leaves: &[kvm_cpuid_entry2]) -> HostCpu {
     ];
     supported.extend((0x8000_0002..=0x8000_0005).map(|function| leaf(function, [0; 4])));
     supported.extend(leaves);
-    HostCpu { supported: Cpuid(supported), has_deadline_timer: true }
+    HostCpu {
+        supported: Cpuid(supported),
+        has_deadline_timer: true,
+        native: Cpuid(Vec::new()),
+        tsc_khz: 2_600_000,
+    }
 }
 
 fn ice_lake() -> HostCpu {
@@ -191,4 +196,52 @@ fn a_processor_without_amx_keeps_its_xsave_layout() {
         let guest = Cpuid::for_guest(&host);
         (0..64).for_each(|index| assert_eq!(guest.get(0xd, index), host.supported.get(0xd, index)));
     }
+}
+
+#[test]
+fn a_guest_sees_the_brand_string_and_first_level_caches_of_its_host() {
+    let brand: [u32; 12] = words("AMD EPYC 7763 64-Core Processor");
+    let caches = [0xff40_ff40, 0xff40_ff40, 0x2008_0140, 0x2008_0140];
+    let answers = Vec::from_iter(brand.as_chunks().0.iter().copied().chain([caches]));
+    let native = (0x8000_0002..).zip(&answers).map(|(function, it)| leaf(function, *it)).collect();
+    let guest = Cpuid::for_guest(&HostCpu { native: Cpuid(native), ..milan() });
+    assert_eq!(answers, [2, 3, 4, 5].map(|function| guest.get(0x8000_0000 + function, 0)));
+}
+
+#[test]
+fn the_clocks_rates_are_given_only_if_the_tsc_is_invariant() {
+    let timing = |guest: Cpuid| (guest.get(0x4000_0000, 0)[EAX], guest.get(0x4000_0010, 0));
+    for guest in guests() {
+        assert_eq!(timing(guest), (0x4000_0010, [2_600_000, 1_000_000, 0, 0]));
+    }
+    let mut host = ice_lake();
+    host.supported.remove(&[0x8000_0007]);
+    assert_eq!(timing(Cpuid::for_guest(&host)), (0x4000_0001, [0; 4]));
+}
+
+#[test]
+fn sgx_svm_and_sev_are_not_described() {
+    for guest in guests() {
+        assert_eq!([0x12, 0x8000_000a, 0x8000_001f].map(|it| guest.get(it, 0)), [[0; 4]; 3]);
+    }
+}
+
+#[test]
+fn only_intel_s_guests_are_told_not_to_rely_on_the_x87_s_pointers() {
+    const BITS: u32 = 1 << 6 | 1 << 13;
+    for (mut host, expected) in [(ice_lake(), BITS), (milan(), 0)] {
+        host.supported.edit(7, 0, |entry| entry.ebx &= !BITS);
+        assert_eq!(Cpuid::for_guest(&host).get(7, 0)[EBX] & BITS, expected);
+    }
+}
+
+#[test]
+fn cmp_legacy_follows_the_number_of_vcpus_on_amd_alone() {
+    let is_set = |host: &HostCpu, count| {
+        bit(&Cpuid::for_guest(host).for_vcpu(0, count), 0x8000_0001, 0, ECX, 1)
+    };
+    let mut amd = milan();
+    assert!(!is_set(&amd, 1));
+    amd.supported.edit(0x8000_0001, 0, |entry| entry.ecx &= !2);
+    assert!(is_set(&amd, 2) && !is_set(&ice_lake(), 2));
 }
