@@ -14,13 +14,14 @@
 //! | [`net`] | URLs, sockets, TLS, greetings and frames, which migration uses too |
 //! | `rdma` | Which RDMA port to use |
 //! | `sys` | userfaultfd, mappings and verbs: all the `unsafe` code |
-//! | `floor` | A bare fault loop, for benchmarks to compare with |
+//! | `floor`, `floor_scan` | Bare fault loops for pages and for extents, for benchmarks to compare with |
 
 mod brick;
 #[cfg(test)]
 mod conformance;
 mod error;
 mod floor;
+mod floor_scan;
 mod identity;
 mod lease;
 mod link;
@@ -36,6 +37,7 @@ mod sys;
 pub use brick::{Brick, BrickSettings};
 pub use error::Error;
 pub use floor::Floor;
+pub use floor_scan::ScanFloor;
 pub use identity::{Epoch, LeaseId};
 pub use lease::{BrickClient, Health, Holding, Lease, LeaseSettings, MAX_REPLICAS, Ticket};
 pub use link::Shaping;

@@ -15,6 +15,7 @@ mod migrate;
 mod plot;
 mod qemu;
 mod rack;
+mod scan;
 mod subject;
 
 use std::fs;
@@ -25,6 +26,8 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use clap::{Args, Subcommand};
 use images::Probe;
+use nix::time::ClockId;
+use nix::unistd::Pid;
 use serde::Serialize;
 
 use plot::Chart;
@@ -39,6 +42,8 @@ pub(crate) enum Benchmark {
     Faults(faults::Arguments),
     /// Prefetch, replacement, and slowdown against the cache's size and the link's latency
     Cache(cache::Arguments),
+    /// A scan of 16 times the cache, beside a bare loop that moves huge pages
+    Scan(scan::Arguments),
     /// Migration, beside QEMU's
     Migrate(migrate::Arguments),
     /// Memory held against demand, in a simulation; and discards, beside fetches
@@ -57,6 +62,7 @@ impl Benchmark {
             Self::Elastic(arguments) => arguments.run(),
             Self::Migrate(arguments) => arguments.run(),
             Self::Rack(arguments) => arguments.run(),
+            Self::Scan(arguments) => arguments.run(),
         }
     }
 }
@@ -93,6 +99,12 @@ fn cycles_per_us(probe: &mut Probe) -> Result<f64> {
     let (before, start) = (probe.clock()?, Instant::now());
     thread::sleep(Duration::from_millis(500));
     Ok((probe.clock()? - before) as f64 / start.elapsed().as_micros() as f64)
+}
+
+/// The CPU time that all threads of `process` have used, its guest's included.
+fn cpu_seconds(process: &harness::Process) -> Result<f64> {
+    let clock = ClockId::pid_cpu_clock_id(Pid::from_raw(process.id().cast_signed()))?;
+    Ok(Duration::from(clock.now()?).as_secs_f64())
 }
 
 fn median(values: impl Iterator<Item = f64>) -> Option<f64> {

@@ -2,6 +2,7 @@
 
 #![allow(unsafe_code)]
 
+pub(crate) mod huge_pages;
 mod region;
 mod staging;
 mod uffd;

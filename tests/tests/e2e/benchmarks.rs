@@ -39,6 +39,18 @@ fn migrations_are_timed_beside_qemu_s() -> Outcome {
 }
 
 #[test]
+fn scans_are_timed_for_each_transport_beside_the_floor() -> Outcome {
+    let (table, results) = bench("scan --cache 8M --runs 1 --floor-read-ahead 0,2")?;
+    for (row, transport) in ["tcp", "unix", "tls"].into_iter().enumerate() {
+        let row = &results["rows"][row];
+        assert!(row["transport"] == transport && table.contains(transport), "{table}");
+        let [ratio, fetched] = ["ratio", "fetched"].map(|figure| row["medians"][figure].as_f64());
+        assert!(ratio > Some(0.0) && fetched > Some(0.9), "{row}");
+    }
+    Ok(())
+}
+
+#[test]
 fn the_cache_is_measured_against_its_baselines() -> Outcome {
     let (_, results) = bench("cache --memory 64M --runs 1")?;
     for (list, figure, count) in [("ratios", "ratio", 17), ("slowdowns", "slowdown", 20)] {

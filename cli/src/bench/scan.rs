@@ -1,0 +1,264 @@
+//! `brickvm bench scan`: the probe reads 16 times its cache in order, and checks every word.
+//!
+//! The floor is the same guest doing the same, on RAM that a [`ScanFloor`] pages over TCP without
+//! TLS. The product and the floor take turns, so that both meet the same load on the host.
+
+use std::env::current_exe;
+use std::io::{self, Write};
+
+use anyhow::{Context, Result, ensure};
+use clap::{Args, ValueEnum};
+use harness::{Site, Transport};
+use images::{Console, Pattern, Probe};
+use remote_mem::{PAGE_SIZE, ScanFloor, UserfaultSupport};
+use serde::Serialize;
+use serde_json::json;
+use vmm::{BootSource, Settings, Vmm};
+
+use super::plot::Chart;
+use super::subject::Subject;
+use super::{Output, cpu_seconds, cycles_per_us, median};
+use crate::{table, units};
+
+/// The scanned memory is so many times the cache.
+const SPAN_IN_CACHES: usize = 16;
+
+#[derive(Args)]
+pub(crate) struct Arguments {
+    /// The cache. The guest scans 16 times as much
+    #[arg(long, value_name = "SIZE", default_value = "64M", value_parser = units::mebibytes)]
+    cache: usize,
+    /// How the brick is reached, with a row for each
+    #[arg(long, value_name = "NAME,...", default_value = "tcp,unix,tls", value_delimiter = ',')]
+    transports: Vec<Link>,
+    /// The floor's read-ahead, in extents of 2 MiB. Each is tried first, and the fastest is used
+    #[arg(long, value_name = "N,...", default_value = "1,4,8,16", value_delimiter = ',')]
+    floor_read_ahead: Vec<usize>,
+    /// Scans to take each median of
+    #[arg(long, value_name = "N", default_value_t = 5, value_parser = clap::value_parser!(u8).range(1..))]
+    runs: u8,
+    #[command(flatten)]
+    output: Output,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize, ValueEnum)]
+#[serde(rename_all = "snake_case")]
+enum Link {
+    Tcp,
+    Unix,
+    Tls,
+}
+
+/// One scan of the product and one of the floor, or the medians of several.
+#[derive(Clone, Copy, Serialize)]
+struct Figures {
+    mib_per_second: f64,
+    floor_mib_per_second: f64,
+    ratio: f64,
+    /// The bytes fetched for each byte scanned.
+    fetched: f64,
+    /// The VMM's time includes the guest's own.
+    vmm_cpu_ms_per_gib: f64,
+    brick_cpu_ms_per_gib: f64,
+}
+
+#[derive(Serialize)]
+struct Row {
+    transport: Link,
+    medians: Figures,
+    runs: Vec<Figures>,
+}
+
+/// One pass over the guest's memory.
+#[derive(Clone, Copy)]
+struct Scan {
+    mib: usize,
+    cycles_per_us: f64,
+}
+
+impl Scan {
+    fn pages(self) -> usize {
+        (self.mib << 20) / PAGE_SIZE
+    }
+
+    /// Returns the MiB a second, by the guest's own clock.
+    fn run(self, mut probe: Probe) -> Result<f64> {
+        probe.visit(&Pattern::Sequential.over(self.pages()), 0..self.pages() as u64)?;
+        Ok(self.mib as f64 * 1e6 * self.cycles_per_us / probe.visited()? as f64)
+    }
+}
+
+/// The probe in this process, on RAM that a [`ScanFloor`] pages. It is paused between its scans.
+struct FloorGuest {
+    vmm: Vmm,
+    console: Console,
+    floor: ScanFloor,
+    scan: Scan,
+    /// The speed of the scan before the floor took the RAM away, which no pager can exceed.
+    local_mib_per_second: f64,
+}
+
+impl FloorGuest {
+    fn new(span_mib: usize, cache_mib: usize) -> Result<Self> {
+        let site = Site::new(current_exe()?)?;
+        let ((input, typed), (shown, output)) = (io::pipe()?, io::pipe()?);
+        let vmm = Vmm::new(Settings::default(), vmm::Console::new(input, output)?);
+        let (mut boot, memory_mib) = (BootSource::default(), Subject::memory_mib(span_mib));
+        (boot.kernel, boot.command_line) = (site.probe().to_owned(), Some(String::new()));
+        vmm.configure(|config| (config.boot, config.memory_mib) = (Some(boot), memory_mib))?;
+        vmm.start()?;
+        let mut console = Console::new(typed, shown);
+        let mut probe = Probe(&mut console);
+        probe.ready()?;
+        probe.fill()?;
+        let scan = Scan { mib: span_mib, cycles_per_us: cycles_per_us(&mut probe)? };
+        let local_mib_per_second = scan.run(probe)?;
+        vmm.pause()?;
+        // The probe writes to its own memory, so the floor leaves that alone.
+        let (ram, own_mib) = (vmm.local_ram().context("its RAM is local")?, memory_mib - span_mib);
+        let floor = ScanFloor::start(ram, own_mib << 20, cache_mib << 20)?;
+        Ok(Self { vmm, console, floor, scan, local_mib_per_second })
+    }
+
+    fn scan(&mut self) -> Result<f64> {
+        self.vmm.resume()?;
+        let speed = self.scan.run(Probe(&mut self.console))?;
+        Ok(self.vmm.pause().map(|()| speed)?)
+    }
+
+    /// Sets the read-ahead to the fastest of `choices`, and returns that.
+    fn tune(&mut self, choices: &[usize]) -> Result<usize> {
+        let mut best = (0.0, 0);
+        // Each choice gets two scans, because the host may disturb one.
+        for &extents in choices.iter().chain(choices) {
+            self.floor.set_read_ahead(extents);
+            let speed = self.scan()?;
+            if speed > best.0 {
+                best = (speed, extents);
+            }
+        }
+        self.floor.set_read_ahead(best.1);
+        Ok(best.1)
+    }
+}
+
+impl Arguments {
+    pub(crate) fn run(self) -> Result<()> {
+        ensure!((8..=1 << 12).contains(&self.cache), "--cache must be from 8M to 4G");
+        if UserfaultSupport::detect()? != UserfaultSupport::Move {
+            log::warn!("this kernel lacks UFFDIO_MOVE, so the floor copies its extents");
+        }
+        log::info!("tuning the floor");
+        let mut floor = FloorGuest::new(SPAN_IN_CACHES * self.cache, self.cache)?;
+        let read_ahead = floor.tune(&self.floor_read_ahead)?.min(self.cache / 4);
+        let rows = self.transports.iter().map(|link| self.measure(*link, &mut floor));
+        let rows = rows.collect::<Result<Vec<_>>>()?;
+
+        let header = [
+            "transport",
+            "MiB/s",
+            "floor MiB/s",
+            "of the floor",
+            "fetched / scanned",
+            "VMM CPU ms/GiB",
+            "brick CPU ms/GiB",
+        ];
+        table::print(&header, rows.iter().map(Row::cells))?;
+        writeln!(
+            io::stdout(),
+            "\nThe floor is on TCP without TLS, and reads {read_ahead} extents ahead. \
+             Local RAM gives {:.0} MiB/s.",
+            floor.local_mib_per_second
+        )?;
+        let results = json!({
+            "scanned_mib": floor.scan.mib,
+            "cache_mib": self.cache,
+            "floor_read_ahead": read_ahead,
+            "local_mib_per_second": floor.local_mib_per_second,
+            "rows": rows,
+        });
+        self.output.write(&results, &[chart(&rows)])
+    }
+
+    fn measure(&self, link: Link, floor: &mut FloorGuest) -> Result<Row> {
+        log::info!("scanning over {}", table::word(link));
+        let (mut site, scan) = (Site::new(current_exe()?)?, floor.scan);
+        if link == Link::Tls {
+            site.use_tls()?;
+        }
+        let transport = if link == Link::Unix { Transport::Unix } else { Transport::Tcp };
+        let brick = site.brick(transport, Subject::memory_mib(scan.mib))?;
+        let mut vm = site.probe_vm(Subject::memory_mib(scan.mib), &[&brick.url], self.cache)?;
+        vm.probe().fill()?;
+        // The first scan is not timed, because it writes back what the fill left in the cache.
+        scan.run(vm.probe())?;
+
+        let mut runs = Vec::new();
+        for _ in 0..self.runs {
+            let counters = |vm: &harness::VmmProcess| {
+                let fetched = vm.memory()?.pages_fetched as f64;
+                anyhow::Ok([fetched, cpu_seconds(&vm.process)?, cpu_seconds(&brick.process)?])
+            };
+            let before = counters(&vm)?;
+            let mib_per_second = scan.run(vm.probe())?;
+            let after = counters(&vm)?;
+            // An idle probe spins, and would take a core from the floor.
+            vm.set_paused(true)?;
+            let floor_mib_per_second = floor.scan()?;
+            vm.set_paused(false)?;
+            let ms_per_gib = |seconds: f64| seconds * 1e3 * 1024.0 / scan.mib as f64;
+            runs.push(Figures {
+                mib_per_second,
+                floor_mib_per_second,
+                ratio: mib_per_second / floor_mib_per_second,
+                fetched: (after[0] - before[0]) / scan.pages() as f64,
+                vmm_cpu_ms_per_gib: ms_per_gib(after[1] - before[1]),
+                brick_cpu_ms_per_gib: ms_per_gib(after[2] - before[2]),
+            });
+        }
+        let medians = Figures::medians(&runs).context("there was no run")?;
+        Ok(Row { transport: link, medians, runs })
+    }
+}
+
+impl Figures {
+    fn medians(runs: &[Self]) -> Option<Self> {
+        let of = |figure: fn(&Self) -> f64| median(runs.iter().map(figure));
+        Some(Self {
+            mib_per_second: of(|run| run.mib_per_second)?,
+            floor_mib_per_second: of(|run| run.floor_mib_per_second)?,
+            ratio: of(|run| run.ratio)?,
+            fetched: of(|run| run.fetched)?,
+            vmm_cpu_ms_per_gib: of(|run| run.vmm_cpu_ms_per_gib)?,
+            brick_cpu_ms_per_gib: of(|run| run.brick_cpu_ms_per_gib)?,
+        })
+    }
+}
+
+impl Row {
+    fn cells(&self) -> [String; 7] {
+        let figures = self.medians;
+        [
+            table::word(self.transport),
+            format!("{:.0}", figures.mib_per_second),
+            format!("{:.0}", figures.floor_mib_per_second),
+            format!("{:.2}", figures.ratio),
+            format!("{:.2}", figures.fetched),
+            format!("{:.0}", figures.vmm_cpu_ms_per_gib),
+            format!("{:.0}", figures.brick_cpu_ms_per_gib),
+        ]
+    }
+}
+
+fn chart(rows: &[Row]) -> Chart {
+    let line = |row: &Row| {
+        let points = (1..).map(f64::from).zip(row.runs.iter().map(|run| run.ratio));
+        (table::word(row.transport), points.collect())
+    };
+    Chart {
+        title: "Speed of a scan against the floor".into(),
+        x_label: "run",
+        ticks: Vec::new(),
+        lines: rows.iter().map(line).collect(),
+    }
+}
