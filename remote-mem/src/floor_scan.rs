@@ -111,9 +111,11 @@ impl FaultHandler {
         while !self.control.stop.load(Ordering::Relaxed) {
             let _ = poll(&mut [PollFd::new(self.exchange.as_fd(), PollFlags::POLLIN)], 100_u8);
             self.exchange.faults(|extent| faults.push(extent));
-            let ahead = self.control.read_ahead.load(Ordering::Relaxed).min(self.resident.len() / 2);
+            let ahead =
+                self.control.read_ahead.load(Ordering::Relaxed).min(self.resident.len() / 2);
             for first in faults.drain(..) {
-                (first..self.extents.end.min(first + 1 + ahead)).try_for_each(|it| self.fetch(it))?;
+                (first..self.extents.end.min(first + 1 + ahead))
+                    .try_for_each(|it| self.fetch(it))?;
             }
         }
         Ok(())

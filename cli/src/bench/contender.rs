@@ -4,13 +4,13 @@ use std::fs;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
-use harness::{BrickProcess, Site, Transport, VmmProcess, wait_until};
+use anyhow::{Context, Result, ensure};
+use harness::{BrickProcess, Site, Transport, VmmProcess};
 use images::{Console, Probe};
 use serde::Serialize;
-use serde_json::json;
 use vmm::Mode;
 
+use super::recovery::{self, Recovery, Sample};
 use super::{cycles_per_us, median};
 
 /// The probe prints a dot so often, which limits how finely a blackout is timed.
@@ -19,6 +19,11 @@ const BEAT_US: f64 = 250.0;
 /// a software KVM.
 const FAULT_US: f64 = 25.0;
 const SECOND: Duration = Duration::from_secs(1);
+/// The time over which the guest's pace is sampled.
+const SAMPLE: Duration = Duration::from_millis(500);
+/// How many beats the probe remembers the totals of.
+const HISTORY_BEATS: usize = 1 << 17;
+const MAX_WARM_UP: Duration = Duration::from_secs(300);
 
 pub(super) trait Contender {
     /// The ways in which it can migrate.
@@ -27,8 +32,13 @@ pub(super) trait Contender {
     /// The console of the VMM that has the guest.
     fn console(&mut self) -> &mut Console;
 
-    /// Starts a destination, and waits until the busy guest is in its steady state.
+    /// Starts a destination, while the guest is idle.
     fn prepare(&mut self, way: Self::Way) -> Result<()>;
+
+    /// Whether the source holds as much of the guest's RAM as it ever will.
+    fn is_cache_full(&self) -> Result<bool> {
+        Ok(true)
+    }
 
     /// Returns whether the guest has moved, once the source is no longer needed.
     fn migrate(&mut self, way: Self::Way) -> Result<bool>;
@@ -48,6 +58,12 @@ pub(super) struct Figures {
     /// Pages that the guest rewrote in the second before the migration, and in the one after it moved.
     pub(super) work_before: f64,
     pub(super) work_after: f64,
+    /// The seconds of its steady pace that the guest is behind, once it is back at that pace.
+    pub(super) work_lost_s: f64,
+    /// From the start of the migration to the end of the sample that shows the guest back at its pace.
+    pub(super) recovery_s: f64,
+    /// If the guest did not get back to its pace in time, those two figures are lower bounds.
+    pub(super) recovered: bool,
     /// From the guest's arrival until the source was no longer needed, if it faulted then.
     pub(super) drain_fault_us: Option<f64>,
 }
@@ -61,6 +77,9 @@ impl Figures {
             moved_mib: of(|run| run.moved_mib)?,
             work_before: of(|run| run.work_before)?,
             work_after: of(|run| run.work_after)?,
+            work_lost_s: of(|run| run.work_lost_s)?,
+            recovery_s: of(|run| run.recovery_s)?,
+            recovered: 2 * runs.iter().filter(|run| run.recovered).count() > runs.len(),
             drain_fault_us: median(runs.iter().filter_map(|run| run.drain_fault_us)),
         })
     }
@@ -77,13 +96,15 @@ fn loopback_mib() -> Result<f64> {
 pub(super) struct Runner<C> {
     pub(super) contender: C,
     cycles_per_us: f64,
+    /// For how long a guest that has moved is given to get back to its pace.
+    max_recovery: Duration,
 }
 
 impl<C: Contender> Runner<C> {
-    pub(super) fn new(mut contender: C) -> Result<Self> {
+    pub(super) fn new(mut contender: C, max_recovery: Duration) -> Result<Self> {
         let mut probe = Probe(contender.console());
         probe.fill()?;
-        Ok(Self { cycles_per_us: cycles_per_us(&mut probe)?, contender })
+        Ok(Self { cycles_per_us: cycles_per_us(&mut probe)?, contender, max_recovery })
     }
 
     #[expect(
@@ -96,26 +117,34 @@ impl<C: Contender> Runner<C> {
         Ok(Probe(self.contender.console()).churn(hot_pages, beat, slow)?)
     }
 
-    /// The MiB on the loopback interface, and the pages rewritten, in a second without migration.
-    pub(super) fn steady_state(&mut self, hot_pages: u64, time: Duration) -> Result<(f64, f64)> {
+    /// Lets the idle guest work for one sample. The probe tells its totals only once it has stopped,
+    /// so the short pause since `since` is counted as if it had worked on at the same pace.
+    fn sample(&mut self, hot_pages: u64, since: Instant) -> Result<Sample> {
+        let start = Instant::now();
         self.churn(hot_pages)?;
-        thread::sleep(time);
-        let (first, bytes, start) =
-            (self.contender.console().unread().0.len(), loopback_mib()?, Instant::now());
-        thread::sleep(time);
-        let (last, bytes, took) =
-            (self.contender.console().unread().0.len(), loopback_mib()? - bytes, start.elapsed());
+        thread::sleep(SAMPLE);
         let mut probe = Probe(self.contender.console());
-        probe.stop()?;
-        let work = probe.totals(last - 1)?.accesses - probe.totals(first - 1)?.accesses;
-        Ok((bytes / took.as_secs_f64(), work as f64 / took.as_secs_f64()))
+        let (beats, worked) = (usize::try_from(probe.stop()?.1)?, start.elapsed().as_secs_f64());
+        let work = probe.totals(beats - 1)?.accesses as f64;
+        Ok(Sample { seconds: since.elapsed().as_secs_f64(), work_per_second: work / worked })
+    }
+
+    /// Lets the guest work until its cache is full and its pace has stopped rising.
+    fn warm_up(&mut self, hot_pages: u64) -> Result<()> {
+        let (start, mut samples) = (Instant::now(), Vec::new());
+        while !(recovery::has_settled(&samples) && self.contender.is_cache_full()?) {
+            ensure!(start.elapsed() < MAX_WARM_UP, "the guest does not reach a steady state");
+            samples.push(self.sample(hot_pages, Instant::now())?);
+        }
+        Ok(())
     }
 
     /// `None` if the migration does not converge.
     pub(super) fn measure(&mut self, way: C::Way, hot_pages: u64) -> Result<Option<Figures>> {
-        self.churn(hot_pages)?;
         self.contender.prepare(way)?;
-        thread::sleep(2 * SECOND);
+        self.warm_up(hot_pages)?;
+        self.churn(hot_pages)?;
+        thread::sleep(SECOND + SECOND / 10);
         let (bytes, start) = (loopback_mib()?, Instant::now());
         if !self.contender.migrate(way)? {
             return Ok(Probe(self.contender.console()).stop().map(|_| None)?);
@@ -129,19 +158,38 @@ impl<C: Contender> Runner<C> {
         beats.extend(self.contender.console().unread().1);
         let (stopped, resumed) =
             (beats[arrival - 1], *beats.get(arrival).context("the guest is silent")?);
+        ensure!(beats.len() < HISTORY_BEATS, "the migration has outlasted the probe's history");
         let mut probe = Probe(self.contender.console());
         probe.stop()?;
         let mut at = |time: Instant| {
             probe.totals(beats.partition_point(|beat| *beat <= time).saturating_sub(1))
         };
-        let (arrived, drained) = (at(resumed)?, at(end.max(resumed))?);
+        let moved = end.max(resumed);
+        let (arrived, drained) = (at(resumed)?, at(moved)?);
+        let mut between = |from: Instant, to: Instant| {
+            let (work, seconds) =
+                (at(to)?.accesses - at(from)?.accesses, (to - from).as_secs_f64());
+            anyhow::Ok(Sample { seconds, work_per_second: work as f64 / seconds })
+        };
+        let work_before = between(start - SECOND, start)?.work_per_second;
+        let work_after = between(resumed, resumed + SECOND)?.work_per_second;
+        let mut recovery = Recovery::new(work_before, between(start, moved)?);
+        recovery.add(between(moved, moved + SAMPLE)?);
+        recovery.add(between(moved + SAMPLE, moved + 2 * SAMPLE)?);
+        while !recovery.is_complete && moved.elapsed() < self.max_recovery {
+            let since = start + Duration::from_secs_f64(recovery.elapsed_seconds);
+            recovery.add(self.sample(hot_pages, since)?);
+        }
         let faults = (drained.faults - arrived.faults) as f64;
         Ok(Some(Figures {
             total_ms: (end - start).as_secs_f64() * 1e3,
             blackout_ms: (resumed - stopped).as_secs_f64() * 1e3,
             moved_mib,
-            work_before: (at(start)?.accesses - at(start - SECOND)?.accesses) as f64,
-            work_after: (at(resumed + SECOND)?.accesses - arrived.accesses) as f64,
+            work_before,
+            work_after,
+            work_lost_s: recovery.lost_seconds(),
+            recovery_s: recovery.elapsed_seconds,
+            recovered: recovery.is_complete,
             drain_fault_us: (faults > 0.0).then(|| {
                 (drained.fault_cycles - arrived.fault_cycles) as f64 / faults / self.cycles_per_us
             }),
@@ -154,6 +202,7 @@ pub(super) struct Brickvm<'a> {
     site: &'a Site,
     vm: VmmProcess,
     other: VmmProcess,
+    caches_all: bool,
     _brick: BrickProcess,
 }
 
@@ -164,14 +213,9 @@ impl<'a> Brickvm<'a> {
             site,
             vm: site.probe_vm(memory_mib, &[&brick.url], cache_mib)?,
             other: site.vmm()?,
+            caches_all: cache_mib >= memory_mib,
             _brick: brick,
         })
-    }
-
-    /// Sets the bound on dirty cache, and returns the one before.
-    pub(super) fn set_max_dirty(&self, mib: usize) -> Result<usize> {
-        let before = self.vm.memory()?.settings.max_dirty_mib;
-        Ok(self.vm.api.patch("/remote-memory", json!({ "max_dirty_mib": mib })).map(|()| before)?)
     }
 }
 
@@ -185,9 +229,16 @@ impl Contender for Brickvm<'_> {
     fn prepare(&mut self, _: Mode) -> Result<()> {
         self.other = self.site.vmm()?;
         self.other.listen()?;
-        Ok(wait_until("the cache is full", || {
-            Ok((self.vm.memory()?.pages_evicted > 0).then_some(()))
-        })?)
+        if self.caches_all {
+            // Random writes would take minutes to bring all pages back and to change each of them.
+            self.vm.probe().verify()?;
+            self.vm.probe().fill()?;
+        }
+        Ok(())
+    }
+
+    fn is_cache_full(&self) -> Result<bool> {
+        Ok(self.caches_all || self.vm.memory()?.pages_evicted > 0)
     }
 
     fn migrate(&mut self, mode: Mode) -> Result<bool> {

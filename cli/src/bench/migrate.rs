@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use clap::Args;
+use clap::{Args, ValueEnum};
 use harness::Site;
 use images::Probe;
 use remote_mem::PAGE_SIZE;
@@ -19,27 +19,43 @@ use super::plot::Chart;
 use super::qemu::{self, Copying, Qemu};
 use crate::{table, units};
 
-const AUTO: &str = "brickvm auto";
-const FLUSH: &str = "brickvm flush";
-const HANDOFF: &str = "brickvm handoff";
-const UNCLEANED: &str = "brickvm auto, cleaning off";
-const PRE_COPY: &str = "QEMU pre-copy";
-const POST_COPY: &str = "QEMU post-copy";
-
 #[derive(Args)]
 pub(crate) struct Arguments {
+    /// Change the defaults to --sizes 2G --hot 128M --cache 256M,all --writes hot
+    #[arg(long)]
+    large_hot_set: bool,
     /// The sizes of guest to move. The host needs RAM for the largest, and twice QEMU's largest
-    #[arg(long, value_name = "SIZE,...", default_value = "1G,2G,4G,12G", value_delimiter = ',', value_parser = units::mebibytes)]
+    #[arg(long, value_name = "SIZE,...", default_value = "1G,2G,4G,12G", default_value_if("large_hot_set", "true", "2G"), value_delimiter = ',', value_parser = units::mebibytes)]
     sizes: Vec<usize>,
-    /// The largest that QEMU moves too. Uniform writes and cleaning are measured at that size
+    /// The largest that QEMU moves too. Only the first of --writes is measured at other sizes
     #[arg(long, value_name = "SIZE", default_value = "4G", value_parser = units::mebibytes)]
     qemu_up_to: usize,
-    /// brickvm's cache
-    #[arg(long, value_name = "SIZE", default_value = "256M", value_parser = units::mebibytes)]
-    cache: usize,
-    /// The memory that gets 15 of 16 writes
-    #[arg(long, value_name = "SIZE", default_value = "16M", value_parser = units::mebibytes)]
+    /// brickvm's caches, each a size or `all`
+    #[arg(long, value_name = "SIZE,...", default_value = "256M", default_values_if("large_hot_set", "true", ["256M", "all"]), value_delimiter = ',', value_parser = Cache::parse)]
+    cache: Vec<Cache>,
+    /// The memory that gets 15 of 16 hot writes
+    #[arg(long, value_name = "SIZE", default_value = "16M", default_value_if("large_hot_set", "true", "128M"), value_parser = units::mebibytes)]
     hot: usize,
+    /// Where the guest writes
+    #[arg(
+        long,
+        value_name = "NAME,...",
+        default_value = "hot,uniform",
+        default_value_if("large_hot_set", "true", "hot"),
+        value_delimiter = ','
+    )]
+    writes: Vec<Writes>,
+    /// The modes of brickvm and of QEMU to measure
+    #[arg(
+        long,
+        value_name = "NAME,...",
+        default_value = "auto,flush,handoff,pre-copy,post-copy",
+        value_delimiter = ','
+    )]
+    modes: Vec<Method>,
+    /// Stop waiting for a guest that has moved to get back to its pace after so long
+    #[arg(long, value_name = "TIME", default_value = "30s", value_parser = units::time)]
+    max_recovery: Duration,
     /// Migrations to take each median of
     #[arg(long, value_name = "N", default_value_t = 5, value_parser = clap::value_parser!(u8).range(1..))]
     runs: u8,
@@ -47,34 +63,85 @@ pub(crate) struct Arguments {
     output: Output,
 }
 
-#[derive(Clone, Copy, PartialEq, Serialize)]
+#[derive(Clone, Copy, PartialEq, Serialize, ValueEnum)]
 #[serde(rename_all = "snake_case")]
 enum Writes {
     Hot,
     Uniform,
 }
 
+/// A VMM with one of its modes of migration.
+#[derive(Clone, Copy, PartialEq, Serialize, ValueEnum)]
+enum Method {
+    #[serde(rename = "brickvm auto")]
+    Auto,
+    #[serde(rename = "brickvm flush")]
+    Flush,
+    #[serde(rename = "brickvm handoff")]
+    Handoff,
+    #[serde(rename = "QEMU pre-copy")]
+    PreCopy,
+    #[serde(rename = "QEMU post-copy")]
+    PostCopy,
+}
+
+const BRICKVM: [(Method, Mode); 3] =
+    [(Method::Auto, Mode::Auto), (Method::Flush, Mode::Flush), (Method::Handoff, Mode::Handoff)];
+const QEMU: [(Method, Copying); 2] =
+    [(Method::PreCopy, Copying::Before), (Method::PostCopy, Copying::After)];
+
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+enum Cache {
+    All,
+    #[serde(untagged)]
+    Mib(usize),
+}
+
+impl Cache {
+    fn parse(text: &str) -> Result<Self, String> {
+        if text == "all" { Ok(Self::All) } else { units::mebibytes(text).map(Self::Mib) }
+    }
+
+    fn mib(self, memory_mib: usize) -> usize {
+        match self {
+            // The pager spends a part of its cache on bookkeeping and free slots.
+            Self::All => memory_mib + memory_mib.div_ceil(8).max(16),
+            Self::Mib(mib) => mib,
+        }
+    }
+
+    fn name(self) -> String {
+        match self {
+            Self::All => "all".into(),
+            Self::Mib(mib) => mib.to_string(),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Serialize)]
+struct Guest {
+    memory_mib: usize,
+    /// QEMU has no cache.
+    cache_mib: Option<Cache>,
+}
+
 #[derive(Serialize)]
 struct Row {
-    memory_mib: usize,
+    #[serde(flatten)]
+    guest: Guest,
     writes: Writes,
-    contender: &'static str,
+    contender: Method,
     /// `None` if it does not converge.
     medians: Option<Figures>,
     runs: Vec<Figures>,
 }
 
-#[derive(Serialize)]
-struct Cleaning {
-    on: bool,
-    traffic_mib_per_second: f64,
-    work_per_second: f64,
-}
-
-#[derive(Default)]
 struct Results {
     rows: Vec<Row>,
-    cleaning: Vec<Cleaning>,
+    /// The ratios and the charts are for these writes and this cache.
+    writes: Writes,
+    cache: Cache,
 }
 
 impl Arguments {
@@ -82,89 +149,100 @@ impl Arguments {
         self.sizes.sort_unstable();
         self.sizes.dedup();
         ensure!(
-            self.cache <= self.sizes[0] / 2,
-            "for it to fill, --cache must be at most half of the smallest size"
+            self.cache.iter().all(|it| !matches!(it, Cache::Mib(mib) if *mib > self.sizes[0] / 2)),
+            "for it to fill, --cache must be `all` or at most half of the smallest size"
         );
+        let (ours, theirs) = (self.chosen(&BRICKVM), self.chosen(&QEMU));
         let compared = self.sizes.iter().copied().rfind(|size| *size <= self.qemu_up_to);
-        let version = compared.map(|_| qemu::version()).transpose()?;
+        let version =
+            compared.filter(|_| !theirs.is_empty()).map(|_| qemu::version()).transpose()?;
         let main = compared.unwrap_or(self.sizes[0]);
 
-        let (site, mut results) = (Site::new(current_exe()?)?, Results::default());
-        for &size in &self.sizes {
-            let workloads =
-                if size == main { &[Writes::Hot, Writes::Uniform][..] } else { &[Writes::Hot] };
-            self.under_brickvm(&site, size, workloads, &mut results)?;
-            if size <= self.qemu_up_to {
-                log::info!("filling {size} MiB under QEMU");
-                let mut runner = Runner::new(Qemu::boot(&site, size)?)?;
-                let ways = [(PRE_COPY, Copying::Before), (POST_COPY, Copying::After)];
-                self.measure(&mut runner, size, workloads, &ways, &mut results)?;
-                Probe(runner.contender.console()).verify()?;
+        let (site, mut rows) = (Site::new(current_exe()?)?, Vec::new());
+        for &memory_mib in &self.sizes {
+            let workloads = if memory_mib == main { &self.writes } else { &self.writes[..1] };
+            for &cache in self.cache.iter().filter(|_| !ours.is_empty()) {
+                log::info!("filling {memory_mib} MiB under brickvm, cache {}", cache.name());
+                let contender = Brickvm::boot(&site, memory_mib, cache.mib(memory_mib))?;
+                let guest = Guest { memory_mib, cache_mib: Some(cache) };
+                rows.extend(self.measure(contender, guest, workloads, &ours)?);
+            }
+            if memory_mib <= self.qemu_up_to && !theirs.is_empty() {
+                log::info!("filling {memory_mib} MiB under QEMU");
+                let guest = Guest { memory_mib, cache_mib: None };
+                rows.extend(self.measure(
+                    Qemu::boot(&site, memory_mib)?,
+                    guest,
+                    workloads,
+                    &theirs,
+                )?);
             }
         }
+        let results = Results { rows, writes: self.writes[0], cache: self.cache[0] };
         results.print(main, &self.sizes)?;
-        let Results { rows, cleaning } = &results;
-        let all = json!({ "qemu": version, "cache_mib": self.cache, "hot_mib": self.hot, "rows": rows, "cleaning": cleaning });
+        let all = json!({ "qemu": version, "hot_mib": self.hot, "rows": results.rows });
         self.output.write(&all, &results.charts(&self.sizes))
+    }
+
+    /// Those of a VMM's `ways` that `--modes` names.
+    fn chosen<W: Copy>(&self, ways: &[(Method, W)]) -> Vec<(Method, W)> {
+        ways.iter().copied().filter(|(method, _)| self.modes.contains(method)).collect()
     }
 
     fn hot_pages(&self, writes: Writes) -> u64 {
         if writes == Writes::Hot { ((self.hot << 20) / PAGE_SIZE) as u64 } else { 0 }
     }
 
-    fn under_brickvm(
-        &self,
-        site: &Site,
-        size: usize,
-        workloads: &[Writes],
-        results: &mut Results,
-    ) -> Result<()> {
-        log::info!("filling {size} MiB under brickvm");
-        let mut runner = Runner::new(Brickvm::boot(site, size, self.cache)?)?;
-        let ways = [(AUTO, Mode::Auto), (FLUSH, Mode::Flush), (HANDOFF, Mode::Handoff)];
-        self.measure(&mut runner, size, workloads, &ways, results)?;
-        if workloads.contains(&Writes::Uniform) {
-            let usual = runner.contender.set_max_dirty(self.cache)?;
-            self.measure(&mut runner, size, &[Writes::Hot], &[(UNCLEANED, Mode::Auto)], results)?;
-            for (on, max_dirty) in [(false, self.cache), (true, usual)] {
-                runner.contender.set_max_dirty(max_dirty)?;
-                let time = Duration::from_secs(2 * u64::from(self.runs.min(5)));
-                let (traffic_mib_per_second, work_per_second) =
-                    runner.steady_state(self.hot_pages(Writes::Hot), time)?;
-                results.cleaning.push(Cleaning { on, traffic_mib_per_second, work_per_second });
-            }
-        }
-        Ok(Probe(runner.contender.console()).verify()?)
-    }
-
     fn measure<C: Contender>(
         &self,
-        runner: &mut Runner<C>,
-        memory_mib: usize,
+        contender: C,
+        guest: Guest,
         workloads: &[Writes],
-        ways: &[(&'static str, C::Way)],
-        results: &mut Results,
-    ) -> Result<()> {
+        ways: &[(Method, C::Way)],
+    ) -> Result<Vec<Row>> {
+        let (mut runner, mut rows) = (Runner::new(contender, self.max_recovery)?, Vec::new());
         for &writes in workloads {
             for &(contender, way) in ways {
-                log::info!("  {contender}, {} writes", table::word(writes));
+                log::info!("  {}, {} writes", table::word(contender), table::word(writes));
                 let runs = (0..self.runs)
                     .map_while(|_| runner.measure(way, self.hot_pages(writes)).transpose());
                 let runs = runs.collect::<Result<Vec<_>>>()?;
                 let medians =
                     Figures::medians(&runs).filter(|_| runs.len() == usize::from(self.runs));
-                results.rows.push(Row { memory_mib, writes, contender, medians, runs });
+                rows.push(Row { guest, writes, contender, medians, runs });
             }
         }
-        Ok(())
+        Ok(Probe(runner.contender.console()).verify().map(|()| rows)?)
     }
 }
 
-impl Row {
-    fn cells(&self) -> Vec<String> {
-        let mut cells =
-            vec![self.memory_mib.to_string(), table::word(self.writes), self.contender.to_owned()];
-        let Some(figures) = self.medians else {
+impl Results {
+    fn figures(&self, size: usize, contender: Method) -> Option<Figures> {
+        let wanted = |row: &&Row| {
+            (row.guest.memory_mib, row.writes, row.contender) == (size, self.writes, contender)
+                && row.guest.cache_mib.is_none_or(|cache| cache == self.cache)
+        };
+        self.rows.iter().find(wanted)?.medians
+    }
+
+    /// The least work that a mode of QEMU loses with the guest and the writes of brickvm's `row`.
+    fn least_lost_by_qemu(&self, row: &Row) -> Option<f64> {
+        row.guest.cache_mib?;
+        let peers = self.rows.iter().filter(|peer| {
+            (peer.guest.memory_mib, peer.guest.cache_mib, peer.writes)
+                == (row.guest.memory_mib, None, row.writes)
+        });
+        peers.filter_map(|peer| Some(peer.medians?.work_lost_s)).reduce(f64::min)
+    }
+
+    fn cells(&self, row: &Row) -> Vec<String> {
+        let mut cells = vec![
+            row.guest.memory_mib.to_string(),
+            row.guest.cache_mib.map_or("-".into(), Cache::name),
+            table::word(row.writes),
+            table::word(row.contender),
+        ];
+        let Some(figures) = row.medians else {
             cells.push(format!("over {}", qemu::PATIENCE.as_millis()));
             return cells;
         };
@@ -174,21 +252,19 @@ impl Row {
         );
         cells.extend([figures.work_before, figures.work_after].map(|value| format!("{value:.0}")));
         cells.push(figures.drain_fault_us.map_or("-".into(), |time| format!("{time:.0}")));
+        let bound = if figures.recovered { "" } else { ">" };
+        let against_qemu = self.least_lost_by_qemu(row).map(|least| figures.work_lost_s / least);
+        cells.extend(
+            [Some(figures.recovery_s), Some(figures.work_lost_s), against_qemu]
+                .map(|value| value.map_or("-".into(), |value| format!("{bound}{value:.2}"))),
+        );
         cells
-    }
-}
-
-impl Results {
-    fn figures(&self, size: usize, contender: &str) -> Option<Figures> {
-        let wanted = |row: &&Row| {
-            (row.memory_mib, row.writes, row.contender) == (size, Writes::Hot, contender)
-        };
-        self.rows.iter().find(wanted)?.medians
     }
 
     fn print(&self, main: usize, sizes: &[usize]) -> Result<()> {
         let header = [
             "MiB",
+            "cache",
             "writes",
             "contender",
             "total ms",
@@ -197,32 +273,33 @@ impl Results {
             "work before",
             "work after",
             "drain fault µs",
+            "recovery s",
+            "work lost s",
+            "of QEMU's best",
         ];
-        table::print(&header, self.rows.iter().map(Row::cells))?;
+        table::print(&header, self.rows.iter().map(|row| self.cells(row)))?;
         writeln!(
             io::stdout(),
-            "\nWork is pages rewritten in a second. Steady state at {main} MiB:"
+            "\nWork is pages rewritten in a second. `>` marks a guest that did not get back to its pace."
         )?;
-        let cleaning = self.cleaning.iter().map(|row| {
-            let on = if row.on { "on" } else { "off" };
-            [
-                on.into(),
-                format!("{:.1}", row.traffic_mib_per_second),
-                format!("{:.0}", row.work_per_second),
-            ]
-        });
-        table::print(&["cleaning", "traffic MiB/s", "work"], cleaning)?;
-        writeln!(io::stdout(), "\nRatios, with hot writes:")?;
         let ratios = self.ratios(main, sizes).into_iter();
-        table::print(&[], ratios.filter_map(|(name, ratio)| Some([name, format!("{:.3}", ratio?)])))
+        let ratios: Vec<_> =
+            ratios.filter_map(|(name, ratio)| Some([name, format!("{:.3}", ratio?)])).collect();
+        if ratios.is_empty() {
+            return Ok(());
+        }
+        let (writes, cache) = (table::word(self.writes), self.cache.name());
+        writeln!(io::stdout(), "\nRatios, for {writes} writes and cache {cache}:")?;
+        table::print(&[], ratios)
     }
 
     fn ratios(&self, main: usize, sizes: &[usize]) -> Vec<(String, Option<f64>)> {
+        use Method::{Auto, Flush, Handoff, PostCopy, PreCopy};
         type Figure = fn(Figures) -> Option<f64>;
         let (total, blackout, moved): (Figure, Figure, Figure) =
             (|it| Some(it.total_ms), |it| Some(it.blackout_ms), |it| Some(it.moved_mib));
         let of = |size, contender, figure: Figure| self.figures(size, contender).and_then(figure);
-        let versus = |name: &str, ours, theirs: &[&'static str], figure| {
+        let versus = |name: &str, ours, theirs: &[Method], figure| {
             let best =
                 theirs.iter().filter_map(|theirs| of(main, *theirs, figure)).reduce(f64::min);
             (
@@ -233,18 +310,19 @@ impl Results {
         let (small, large) = (sizes[0], sizes[sizes.len() - 1]);
         let growth = |name: &str, figure| {
             let both =
-                of(large, AUTO, figure).zip(of(small, AUTO, figure)).filter(|_| large > small);
+                of(large, Auto, figure).zip(of(small, Auto, figure)).filter(|_| large > small);
             (
                 format!("{name}, {large} MiB against {small} MiB"),
                 both.map(|(large, small)| large / small),
             )
         };
         vec![
-            versus("total time against QEMU's faster mode", AUTO, &[PRE_COPY, POST_COPY], total),
-            versus("bytes moved against QEMU's leaner mode", AUTO, &[PRE_COPY, POST_COPY], moved),
-            versus("blackout of flush against pre-copy", FLUSH, &[PRE_COPY], blackout),
-            versus("blackout of handoff against post-copy", HANDOFF, &[POST_COPY], blackout),
-            versus("drain fault of handoff against post-copy", HANDOFF, &[POST_COPY], |it| {
+            versus("total time against QEMU's faster mode", Auto, &[PreCopy, PostCopy], total),
+            versus("bytes moved against QEMU's leaner mode", Auto, &[PreCopy, PostCopy], moved),
+            versus("blackout of auto against post-copy", Auto, &[PostCopy], blackout),
+            versus("blackout of flush against pre-copy", Flush, &[PreCopy], blackout),
+            versus("blackout of handoff against post-copy", Handoff, &[PostCopy], blackout),
+            versus("drain fault of handoff against post-copy", Handoff, &[PostCopy], |it| {
                 it.drain_fault_us
             }),
             growth("total time", total),
@@ -252,23 +330,25 @@ impl Results {
         ]
     }
 
-    fn charts(&self, sizes: &[usize]) -> [Chart; 3] {
+    fn charts(&self, sizes: &[usize]) -> [Chart; 4] {
         let gib = |size: usize| size as f64 / 1024.0;
         let chart = |title: &str, figure: fn(Figures) -> f64| {
-            let line = |contender: &str| {
-                let points = sizes
-                    .iter()
-                    .filter_map(|size| Some((gib(*size), figure(self.figures(*size, contender)?))));
-                (contender.to_owned(), points.collect())
+            let line = |contender: &Method| {
+                let points = sizes.iter().filter_map(|size| {
+                    Some((gib(*size), figure(self.figures(*size, *contender)?)))
+                });
+                (table::word(contender), points.collect())
             };
             let ticks = sizes.iter().map(|size| (gib(*size), gib(*size).to_string())).collect();
-            let lines = [AUTO, FLUSH, HANDOFF, PRE_COPY, POST_COPY].map(line).into();
+            let lines = Method::value_variants().iter().map(line).collect();
             Chart { title: title.to_owned(), x_label: "guest RAM (GiB)", ticks, lines }
         };
         [
             chart("Total time (ms)", |it| it.total_ms),
             chart("Blackout (ms)", |it| it.blackout_ms),
             chart("Bytes moved (MiB)", |it| it.moved_mib),
+            // A logarithmic axis has no zero.
+            chart("Work lost (ms)", |it| (it.work_lost_s * 1e3).max(1.0)),
         ]
     }
 }

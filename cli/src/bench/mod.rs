@@ -15,6 +15,7 @@ mod migrate;
 mod plot;
 mod qemu;
 mod rack;
+mod recovery;
 mod scan;
 mod subject;
 

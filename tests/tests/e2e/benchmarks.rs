@@ -30,11 +30,26 @@ fn faults_are_timed_for_each_transport_and_access_beside_the_floor() -> Outcome 
 
 #[test]
 fn migrations_are_timed_beside_qemu_s() -> Outcome {
-    let (table, results) = bench("migrate --sizes 64M --cache 16M --hot 1M --runs 1")?;
+    let (table, results) =
+        bench("migrate --sizes 64M --cache 16M --hot 1M --writes hot --runs 1 --max-recovery 2s")?;
     assert!(table.contains("blackout of handoff against post-copy"), "{table}");
     let rows = results["rows"].as_array().ok_or("no rows")?;
-    assert_eq!(rows.len(), 11);
+    assert_eq!(rows.len(), 5);
     assert!(rows.iter().all(|row| row["medians"]["total_ms"].as_f64() > Some(0.0)), "{results}");
+    Ok(())
+}
+
+#[test]
+fn the_work_lost_to_a_migration_is_reported_for_each_cache() -> Outcome {
+    let (_, results) = bench(
+        "migrate --large-hot-set --sizes 64M --cache 16M,all --hot 4M --modes auto --runs 1 --max-recovery 2s",
+    )?;
+    let rows = results["rows"].as_array().ok_or("no rows")?;
+    assert!(rows.len() == 2 && rows[0]["cache_mib"] == 16 && rows[1]["cache_mib"] == "all");
+    for row in rows {
+        let [lost, recovery] = ["work_lost_s", "recovery_s"].map(|it| row["medians"][it].as_f64());
+        assert!(Some(0.0) <= lost && lost <= recovery, "{row}");
+    }
     Ok(())
 }
 
