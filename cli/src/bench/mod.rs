@@ -9,6 +9,7 @@ mod discard;
 mod elastic;
 mod fault_floor;
 mod faults;
+mod idle;
 mod latency;
 mod link;
 mod migrate;
@@ -47,6 +48,8 @@ pub(crate) enum Benchmark {
     Scan(scan::Arguments),
     /// Migration, beside QEMU's
     Migrate(migrate::Arguments),
+    /// The CPU time and the blackout of a halted guest, against its size
+    Idle(idle::Arguments),
     /// Memory held against demand, in a simulation; and discards, beside fetches
     Elastic(elastic::Arguments),
     /// Placement in a large rack, beside fixed servers, in a simulation
@@ -61,6 +64,7 @@ impl Benchmark {
             Self::Faults(arguments) => arguments.run(),
             Self::Cache(arguments) => arguments.run(),
             Self::Elastic(arguments) => arguments.run(),
+            Self::Idle(arguments) => arguments.run(),
             Self::Migrate(arguments) => arguments.run(),
             Self::Rack(arguments) => arguments.run(),
             Self::Scan(arguments) => arguments.run(),

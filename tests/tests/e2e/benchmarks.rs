@@ -66,6 +66,17 @@ fn scans_are_timed_for_each_transport_beside_the_floor() -> Outcome {
 }
 
 #[test]
+fn a_halted_guest_is_measured_and_moved_at_each_size() -> Outcome {
+    let (_, results) = bench("idle --sizes 256M,160G --cache 8M --time 100ms --runs 1")?;
+    for row in 0..2 {
+        let [cpu, blackout] = ["vmm_cpu_percent", "blackout_ms"]
+            .map(|it| results["rows"][row]["medians"][it].as_f64());
+        assert!(cpu >= Some(0.0) && blackout > Some(0.0), "{results}");
+    }
+    Ok(())
+}
+
+#[test]
 fn the_cache_is_measured_against_its_baselines() -> Outcome {
     let (_, results) = bench("cache --memory 64M --runs 1")?;
     for (list, figure, count) in [("ratios", "ratio", 17), ("slowdowns", "slowdown", 20)] {
