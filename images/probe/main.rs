@@ -112,6 +112,11 @@ impl Probe {
             "stamped" => {
                 say!("ok {}", stamps::count(number() as usize, number() as usize, number()))
             }
+            "scan" => {
+                let start = machine::cycles();
+                let checksum = stamps::scan(number() as usize, number() as usize);
+                say!("ok {checksum} {}", machine::cycles() - start);
+            }
             "garble" => {
                 virtio::garble(number(), number());
                 say!("ok 0");

@@ -26,6 +26,15 @@ pub fn count(address: usize, pages: usize, seed: u64) -> usize {
     words(address, pages, seed).filter(|page| page.iter().all(holds)).count()
 }
 
+/// Reads the first word of each cache line of the pages, and returns a checksum of those words.
+pub fn scan(address: usize, pages: usize) -> u64 {
+    machine::map_memory(address + pages * PAGE);
+    // SAFETY: it is mapped.
+    let read = |line: usize| unsafe { (line as *const u64).read_volatile() };
+    let words = (address..address + pages * PAGE).step_by(64).map(read);
+    words.fold(0, |sum: u64, word| sum.rotate_left(1).wrapping_add(word))
+}
+
 /// Plugs a block of 2 MiB, gives half of it up and unplugs it, again and again until input arrives.
 /// Prints a dot for each round, and returns their number.
 pub fn cycle(address: usize) -> u64 {

@@ -190,6 +190,11 @@ impl Probe<'_> {
         self.ask(&format!("stamped {address} {pages} {seed}")).map(|(_, [count])| count)
     }
 
+    /// Reads each cache line of these pages in order. Returns a checksum, and the cycles that it took.
+    pub fn scan(&mut self, address: u64, pages: u64) -> Result<(u64, u64)> {
+        self.ask::<2>(&format!("scan {address} {pages}")).map(|(_, numbers)| numbers.into())
+    }
+
     /// Sends nonsense to one virtio device after another, so many times.
     pub fn garble(&mut self, seed: u64, rounds: u64) -> Result<()> {
         self.ask::<1>(&format!("garble {seed} {rounds}")).map(drop)

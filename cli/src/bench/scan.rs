@@ -1,4 +1,4 @@
-//! `brickvm bench scan`: the probe reads 16 times its cache in order, and checks every word.
+//! `brickvm bench scan`: the probe reads each cache line of 16 times its cache, in order.
 //!
 //! The floor is the same guest doing the same, on RAM that a [`ScanFloor`] pages over TCP without
 //! TLS. The product and the floor take turns, so that both meet the same load on the host.
@@ -9,19 +9,20 @@ use std::io::{self, Write};
 use anyhow::{Context, Result, ensure};
 use clap::{Args, ValueEnum};
 use harness::{Site, Transport};
-use images::{Console, Pattern, Probe};
+use images::{Console, Probe};
 use remote_mem::{PAGE_SIZE, ScanFloor, UserfaultSupport};
 use serde::Serialize;
 use serde_json::json;
 use vmm::{BootSource, Settings, Vmm};
 
 use super::plot::Chart;
-use super::subject::Subject;
 use super::{Output, cpu_seconds, cycles_per_us, median};
 use crate::{table, units};
 
 /// The scanned memory is so many times the cache.
 const SPAN_IN_CACHES: usize = 16;
+/// The probe writes to its own memory below this, so that is neither scanned nor paged by the floor.
+const OWN_MIB: usize = 8;
 
 #[derive(Args)]
 pub(crate) struct Arguments {
@@ -74,17 +75,31 @@ struct Row {
 struct Scan {
     mib: usize,
     cycles_per_us: f64,
+    /// What the same guest has read from local RAM.
+    checksum: u64,
 }
 
 impl Scan {
+    /// Fills the memory of a `probe` that has local RAM, and learns what each scan must read.
+    fn new(probe: &mut Probe, mib: usize) -> Result<Self> {
+        probe.fill()?;
+        let scan = Self { mib, cycles_per_us: cycles_per_us(probe)?, checksum: 0 };
+        Ok(Self { checksum: scan.read(probe)?.0, ..scan })
+    }
+
     fn pages(self) -> usize {
         (self.mib << 20) / PAGE_SIZE
     }
 
+    fn read(self, probe: &mut Probe) -> Result<(u64, u64)> {
+        Ok(probe.scan((OWN_MIB << 20) as u64, self.pages() as u64)?)
+    }
+
     /// Returns the MiB a second, by the guest's own clock.
     fn run(self, mut probe: Probe) -> Result<f64> {
-        probe.visit(&Pattern::Sequential.over(self.pages()), 0..self.pages() as u64)?;
-        Ok(self.mib as f64 * 1e6 * self.cycles_per_us / probe.visited()? as f64)
+        let (checksum, cycles) = self.read(&mut probe)?;
+        ensure!(checksum == self.checksum, "the guest has read what it did not write");
+        Ok(self.mib as f64 * 1e6 * self.cycles_per_us / cycles as f64)
     }
 }
 
@@ -103,20 +118,18 @@ impl FloorGuest {
         let site = Site::new(current_exe()?)?;
         let ((input, typed), (shown, output)) = (io::pipe()?, io::pipe()?);
         let vmm = Vmm::new(Settings::default(), vmm::Console::new(input, output)?);
-        let (mut boot, memory_mib) = (BootSource::default(), Subject::memory_mib(span_mib));
+        let (mut boot, memory_mib) = (BootSource::default(), OWN_MIB + span_mib);
         (boot.kernel, boot.command_line) = (site.probe().to_owned(), Some(String::new()));
         vmm.configure(|config| (config.boot, config.memory_mib) = (Some(boot), memory_mib))?;
         vmm.start()?;
         let mut console = Console::new(typed, shown);
         let mut probe = Probe(&mut console);
         probe.ready()?;
-        probe.fill()?;
-        let scan = Scan { mib: span_mib, cycles_per_us: cycles_per_us(&mut probe)? };
+        let scan = Scan::new(&mut probe, span_mib)?;
         let local_mib_per_second = scan.run(probe)?;
         vmm.pause()?;
-        // The probe writes to its own memory, so the floor leaves that alone.
-        let (ram, own_mib) = (vmm.local_ram().context("its RAM is local")?, memory_mib - span_mib);
-        let floor = ScanFloor::start(ram, own_mib << 20, cache_mib << 20)?;
+        let ram = vmm.local_ram().context("its RAM is local")?;
+        let floor = ScanFloor::start(ram, OWN_MIB << 20, cache_mib << 20)?;
         Ok(Self { vmm, console, floor, scan, local_mib_per_second })
     }
 
@@ -144,7 +157,8 @@ impl FloorGuest {
 
 impl Arguments {
     pub(crate) fn run(self) -> Result<()> {
-        ensure!((8..=1 << 12).contains(&self.cache), "--cache must be from 8M to 4G");
+        // The guest's RAM is contiguous only below the hole at 3 GiB.
+        ensure!((8..=128).contains(&self.cache), "--cache must be from 8M to 128M");
         if UserfaultSupport::detect()? != UserfaultSupport::Move {
             log::warn!("this kernel lacks UFFDIO_MOVE, so the floor copies its extents");
         }
@@ -187,8 +201,8 @@ impl Arguments {
             site.use_tls()?;
         }
         let transport = if link == Link::Unix { Transport::Unix } else { Transport::Tcp };
-        let brick = site.brick(transport, Subject::memory_mib(scan.mib))?;
-        let mut vm = site.probe_vm(Subject::memory_mib(scan.mib), &[&brick.url], self.cache)?;
+        let brick = site.brick(transport, OWN_MIB + scan.mib)?;
+        let mut vm = site.probe_vm(OWN_MIB + scan.mib, &[&brick.url], self.cache)?;
         vm.probe().fill()?;
         // The first scan is not timed, because it writes back what the fill left in the cache.
         scan.run(vm.probe())?;
