@@ -90,7 +90,9 @@ impl Probe {
             "churn" => say!("\nok {}", churn.run(pages, number() as usize, number(), number())),
             "visit" => {
                 let accesses = Pattern::ALL[number() as usize].over(number() as usize);
-                say!("ok {}", workloads::visit(pages, accesses, number()..number()));
+                let (steps, accesses) =
+                    (number()..number(), accesses.starting_at(number() as usize));
+                say!("ok {}", workloads::visit(pages, accesses, steps));
             }
             "totals" => {
                 let Totals { accesses, faults, fault_cycles } = churn.totals_at(number() as usize);

@@ -29,6 +29,7 @@ pub enum Pattern {
 pub struct Accesses {
     pub(crate) pattern: Pattern,
     pub(crate) span: u64,
+    pub(crate) first_page: usize,
     /// The hundredth roots of the bounds of Zipf's ranks.
     roots: [f64; 2],
 }
@@ -56,11 +57,16 @@ impl Pattern {
     /// Its accesses to the first `span` pages, which must be at least 8.
     pub fn over(self, span: usize) -> Accesses {
         let roots = [0.5, span as f64 + 0.5].map(hundredth_root);
-        Accesses { pattern: self, span: span as u64, roots }
+        Accesses { pattern: self, span: span as u64, first_page: 0, roots }
     }
 }
 
 impl Accesses {
+    /// The same accesses, to the pages from `first_page` on.
+    pub fn starting_at(self, first_page: usize) -> Self {
+        Self { first_page, ..self }
+    }
+
     /// The page of the access with this number.
     #[allow(
         clippy::cast_possible_truncation,
@@ -85,6 +91,6 @@ impl Accesses {
                 _ => scattered(dice % (span / 8)),
             },
         };
-        (page % span) as usize
+        self.first_page + (page % span) as usize
     }
 }

@@ -130,8 +130,8 @@ impl Probe<'_> {
 
     /// Starts to check the pages of these `steps`. [`Self::visited`] must follow.
     pub fn visit(&mut self, accesses: &Accesses, steps: Range<u64>) -> Result<()> {
-        let (pattern, span) = (accesses.pattern as u8, accesses.span);
-        self.0.send(&format!("visit {pattern} {span} {} {}", steps.start, steps.end))
+        let (pattern, span, base) = (accesses.pattern as u8, accesses.span, accesses.first_page);
+        self.0.send(&format!("visit {pattern} {span} {} {} {base}", steps.start, steps.end))
     }
 
     /// Waits for the end of [`Self::visit`], and returns the cycles that it took.
