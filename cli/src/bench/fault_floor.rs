@@ -1,14 +1,14 @@
 //! The floor of a fault's latency: the probe on a bare userfaultfd loop.
 
-use std::io;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use harness::Transport;
 use images::{Console, Probe, Sweep};
 use remote_mem::Floor;
-use vmm::{BootSource, Settings, Vmm};
+use vmm::Vmm;
 
+use super::in_process::filled_probe;
 use super::link::Link;
 
 /// The probe in this process, on RAM that a [`Floor`] serves. It is paused between turns.
@@ -21,17 +21,7 @@ pub(super) struct FloorGuest {
 impl FloorGuest {
     /// Boots a guest whose faults go over the transport on this host that is most like `link`.
     pub(super) fn new(link: &Link, memory_mib: usize) -> Result<Self> {
-        let ((input, typed), (shown, output)) = (io::pipe()?, io::pipe()?);
-        let (vmm, mut console) = (
-            Vmm::new(Settings::default(), vmm::Console::new(input, output)?),
-            Console::new(typed, shown),
-        );
-        let mut boot = BootSource::default();
-        (boot.kernel, boot.command_line) = (link.site.probe().to_owned(), Some(String::new()));
-        vmm.configure(|config| (config.boot, config.memory_mib) = (Some(boot), memory_mib))?;
-        vmm.start()?;
-        Probe(&mut console).ready()?;
-        Probe(&mut console).fill()?;
+        let (vmm, console) = filled_probe(&link.site, memory_mib)?;
         vmm.pause()?;
         let ram: Arc<_> = vmm.local_ram().context("its RAM is local")?;
         Ok(Self { _floor: Floor::start(ram, link.transport == Transport::Tcp)?, vmm, console })

@@ -119,19 +119,19 @@ impl Link {
         let urls = self.running.iter().chain(brick.as_ref().map(|brick| &brick.url));
         let vm = self.site.vmm()?;
         vm.use_bricks(&Vec::from_iter(urls), cache_mib)?;
-        Guest { vm, _brick: brick }.boot(&self.site, cpus, memory_mib)
+        Guest { vm, brick }.boot(&self.site, cpus, memory_mib)
     }
 }
 
 /// A probe guest, and its brick if it has one of its own.
 pub(super) struct Guest {
     pub(super) vm: VmmProcess,
-    _brick: Option<BrickProcess>,
+    pub(super) brick: Option<BrickProcess>,
 }
 
 impl Guest {
     pub(super) fn on_local_ram(site: &Site, cpus: u32, memory_mib: usize) -> Result<Self> {
-        Self { vm: site.vmm()?, _brick: None }.boot(site, cpus, memory_mib)
+        Self { vm: site.vmm()?, brick: None }.boot(site, cpus, memory_mib)
     }
 
     fn boot(mut self, site: &Site, cpus: u32, memory_mib: usize) -> Result<Self> {

@@ -10,6 +10,7 @@ mod elastic;
 mod fault_floor;
 mod faults;
 mod idle;
+mod in_process;
 mod latency;
 mod link;
 mod migrate;

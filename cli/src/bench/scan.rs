@@ -1,20 +1,22 @@
 //! `brickvm bench scan`: the probe reads each cache line of 16 times its cache, in order.
 //!
-//! The floor is the same guest doing the same, on RAM that a [`ScanFloor`] pages over TCP without
-//! TLS. The product and the floor take turns, so that both meet the same load on the host.
+//! The floor is the same guest doing the same, on RAM that a [`ScanFloor`] pages over loopback TCP,
+//! with no TLS and no added latency. The product and the floor take turns, so that both meet the
+//! same load on the host. Only the first vCPU scans.
 
-use std::env::current_exe;
 use std::io::{self, Write};
 
 use anyhow::{Context, Result, ensure};
-use clap::{Args, ValueEnum};
-use harness::{Site, Transport};
+use clap::Args;
+use harness::Site;
 use images::{Console, Probe};
 use remote_mem::{PAGE_SIZE, ScanFloor, UserfaultSupport};
 use serde::Serialize;
 use serde_json::json;
-use vmm::{BootSource, Settings, Vmm};
+use vmm::Vmm;
 
+use super::in_process::filled_probe;
+use super::link::{Guest, Link, LinkOptions};
 use super::plot::Chart;
 use super::{Output, cpu_seconds, cycles_per_us, median};
 use crate::{table, units};
@@ -29,9 +31,6 @@ pub(crate) struct Arguments {
     /// The cache. The guest scans 16 times as much
     #[arg(long, value_name = "SIZE", default_value = "64M", value_parser = units::mebibytes)]
     cache: usize,
-    /// How the brick is reached, with a row for each
-    #[arg(long, value_name = "NAME,...", default_value = "tcp,unix,tls", value_delimiter = ',')]
-    transports: Vec<Link>,
     /// The floor's read-ahead, in extents of 2 MiB. Each is tried first, and the fastest is used
     #[arg(long, value_name = "N,...", default_value = "1,4,8,16", value_delimiter = ',')]
     floor_read_ahead: Vec<usize>,
@@ -39,15 +38,9 @@ pub(crate) struct Arguments {
     #[arg(long, value_name = "N", default_value_t = 5, value_parser = clap::value_parser!(u8).range(1..))]
     runs: u8,
     #[command(flatten)]
+    links: LinkOptions,
+    #[command(flatten)]
     output: Output,
-}
-
-#[derive(Clone, Copy, PartialEq, Serialize, ValueEnum)]
-#[serde(rename_all = "snake_case")]
-enum Link {
-    Tcp,
-    Unix,
-    Tls,
 }
 
 /// One scan of the product and one of the floor, or the medians of several.
@@ -60,12 +53,13 @@ struct Figures {
     fetched: f64,
     /// The VMM's time includes the guest's own.
     vmm_cpu_ms_per_gib: f64,
-    brick_cpu_ms_per_gib: f64,
+    /// It is known only for a brick that the benchmark has started.
+    brick_cpu_ms_per_gib: Option<f64>,
 }
 
 #[derive(Serialize)]
 struct Row {
-    transport: Link,
+    transport: String,
     medians: Figures,
     runs: Vec<Figures>,
 }
@@ -80,9 +74,8 @@ struct Scan {
 }
 
 impl Scan {
-    /// Fills the memory of a `probe` that has local RAM, and learns what each scan must read.
+    /// Learns what each scan must read from a `probe` that has filled its local RAM.
     fn new(probe: &mut Probe, mib: usize) -> Result<Self> {
-        probe.fill()?;
         let scan = Self { mib, cycles_per_us: cycles_per_us(probe)?, checksum: 0 };
         Ok(Self { checksum: scan.read(probe)?.0, ..scan })
     }
@@ -114,17 +107,9 @@ struct FloorGuest {
 }
 
 impl FloorGuest {
-    fn new(span_mib: usize, cache_mib: usize) -> Result<Self> {
-        let site = Site::new(current_exe()?)?;
-        let ((input, typed), (shown, output)) = (io::pipe()?, io::pipe()?);
-        let vmm = Vmm::new(Settings::default(), vmm::Console::new(input, output)?);
-        let (mut boot, memory_mib) = (BootSource::default(), OWN_MIB + span_mib);
-        (boot.kernel, boot.command_line) = (site.probe().to_owned(), Some(String::new()));
-        vmm.configure(|config| (config.boot, config.memory_mib) = (Some(boot), memory_mib))?;
-        vmm.start()?;
-        let mut console = Console::new(typed, shown);
+    fn new(site: &Site, span_mib: usize, cache_mib: usize) -> Result<Self> {
+        let (vmm, mut console) = filled_probe(site, OWN_MIB + span_mib)?;
         let mut probe = Probe(&mut console);
-        probe.ready()?;
         let scan = Scan::new(&mut probe, span_mib)?;
         let local_mib_per_second = scan.run(probe)?;
         vmm.pause()?;
@@ -162,10 +147,11 @@ impl Arguments {
         if UserfaultSupport::detect()? != UserfaultSupport::Move {
             log::warn!("this kernel lacks UFFDIO_MOVE, so the floor copies its extents");
         }
+        let links = self.links.links()?;
         log::info!("tuning the floor");
-        let mut floor = FloorGuest::new(SPAN_IN_CACHES * self.cache, self.cache)?;
+        let mut floor = FloorGuest::new(&links[0].site, SPAN_IN_CACHES * self.cache, self.cache)?;
         let read_ahead = floor.tune(&self.floor_read_ahead)?.min(self.cache / 4);
-        let rows = self.transports.iter().map(|link| self.measure(*link, &mut floor));
+        let rows = links.iter().map(|link| self.measure(link, &mut floor));
         let rows = rows.collect::<Result<Vec<_>>>()?;
 
         let header = [
@@ -180,7 +166,7 @@ impl Arguments {
         table::print(&header, rows.iter().map(Row::cells))?;
         writeln!(
             io::stdout(),
-            "\nThe floor is on TCP without TLS, and reads {read_ahead} extents ahead. \
+            "\nThe floor is on plain loopback TCP, and reads {read_ahead} extents ahead. \
              Local RAM gives {:.0} MiB/s.",
             floor.local_mib_per_second
         )?;
@@ -194,15 +180,11 @@ impl Arguments {
         self.output.write(&results, &[chart(&rows)])
     }
 
-    fn measure(&self, link: Link, floor: &mut FloorGuest) -> Result<Row> {
-        log::info!("scanning over {}", table::word(link));
-        let (mut site, scan) = (Site::new(current_exe()?)?, floor.scan);
-        if link == Link::Tls {
-            site.use_tls()?;
-        }
-        let transport = if link == Link::Unix { Transport::Unix } else { Transport::Tcp };
-        let brick = site.brick(transport, OWN_MIB + scan.mib)?;
-        let mut vm = site.probe_vm(OWN_MIB + scan.mib, &[&brick.url], self.cache)?;
+    fn measure(&self, link: &Link, floor: &mut FloorGuest) -> Result<Row> {
+        log::info!("scanning over {}", link.name);
+        let scan = floor.scan;
+        let Guest { vm, brick } =
+            &mut link.boot(self.links.cpus, OWN_MIB + scan.mib, self.cache)?;
         vm.probe().fill()?;
         // The first scan is not timed, because it writes back what the fill left in the cache.
         scan.run(vm.probe())?;
@@ -211,11 +193,12 @@ impl Arguments {
         for _ in 0..self.runs {
             let counters = |vm: &harness::VmmProcess| {
                 let fetched = vm.memory()?.pages_fetched as f64;
-                anyhow::Ok([fetched, cpu_seconds(&vm.process)?, cpu_seconds(&brick.process)?])
+                let brick = brick.as_ref().map_or(Ok(0.0), |brick| cpu_seconds(&brick.process))?;
+                anyhow::Ok([fetched, cpu_seconds(&vm.process)?, brick])
             };
-            let before = counters(&vm)?;
+            let before = counters(vm)?;
             let mib_per_second = scan.run(vm.probe())?;
-            let after = counters(&vm)?;
+            let after = counters(vm)?;
             // An idle probe spins, and would take a core from the floor.
             vm.set_paused(true)?;
             let floor_mib_per_second = floor.scan()?;
@@ -227,11 +210,11 @@ impl Arguments {
                 ratio: mib_per_second / floor_mib_per_second,
                 fetched: (after[0] - before[0]) / scan.pages() as f64,
                 vmm_cpu_ms_per_gib: ms_per_gib(after[1] - before[1]),
-                brick_cpu_ms_per_gib: ms_per_gib(after[2] - before[2]),
+                brick_cpu_ms_per_gib: brick.as_ref().map(|_| ms_per_gib(after[2] - before[2])),
             });
         }
         let medians = Figures::medians(&runs).context("there was no run")?;
-        Ok(Row { transport: link, medians, runs })
+        Ok(Row { transport: link.name.clone(), medians, runs })
     }
 }
 
@@ -244,7 +227,7 @@ impl Figures {
             ratio: of(|run| run.ratio)?,
             fetched: of(|run| run.fetched)?,
             vmm_cpu_ms_per_gib: of(|run| run.vmm_cpu_ms_per_gib)?,
-            brick_cpu_ms_per_gib: of(|run| run.brick_cpu_ms_per_gib)?,
+            brick_cpu_ms_per_gib: median(runs.iter().filter_map(|run| run.brick_cpu_ms_per_gib)),
         })
     }
 }
@@ -253,13 +236,13 @@ impl Row {
     fn cells(&self) -> [String; 7] {
         let figures = self.medians;
         [
-            table::word(self.transport),
+            self.transport.clone(),
             format!("{:.0}", figures.mib_per_second),
             format!("{:.0}", figures.floor_mib_per_second),
             format!("{:.2}", figures.ratio),
             format!("{:.2}", figures.fetched),
             format!("{:.0}", figures.vmm_cpu_ms_per_gib),
-            format!("{:.0}", figures.brick_cpu_ms_per_gib),
+            figures.brick_cpu_ms_per_gib.map_or("-".into(), |time| format!("{time:.0}")),
         ]
     }
 }
@@ -267,7 +250,7 @@ impl Row {
 fn chart(rows: &[Row]) -> Chart {
     let line = |row: &Row| {
         let points = (1..).map(f64::from).zip(row.runs.iter().map(|run| run.ratio));
-        (table::word(row.transport), points.collect())
+        (row.transport.clone(), points.collect())
     };
     Chart {
         title: "Speed of a scan against the floor".into(),

@@ -56,7 +56,7 @@ fn the_work_lost_to_a_migration_is_reported_for_each_cache() -> Outcome {
 #[test]
 fn scans_are_timed_for_each_transport_beside_the_floor() -> Outcome {
     let (table, results) = bench("scan --cache 8M --runs 1 --floor-read-ahead 0,2")?;
-    for (row, transport) in ["tcp", "unix", "tls"].into_iter().enumerate() {
+    for (row, transport) in ["unix", "tcp", "tls"].into_iter().enumerate() {
         let row = &results["rows"][row];
         assert!(row["transport"] == transport && table.contains(transport), "{table}");
         let [ratio, fetched] = ["ratio", "fetched"].map(|figure| row["medians"][figure].as_f64());
