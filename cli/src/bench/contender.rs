@@ -23,11 +23,16 @@ const SECOND: Duration = Duration::from_secs(1);
 const SAMPLE: Duration = Duration::from_millis(500);
 /// How many beats the probe remembers the totals of.
 const HISTORY_BEATS: usize = 1 << 17;
+/// A warm-up makes so many accesses for each hot page, which leaves hardly any of them unvisited.
+const WARM_UP_VISITS: f64 = 10.0;
 const MAX_WARM_UP: Duration = Duration::from_secs(300);
 
 pub(super) trait Contender {
     /// The ways in which it can migrate.
     type Way: Copy;
+
+    /// The longest that its guest is given to get back to its pace, whatever the options allow.
+    const MAX_RECOVERY: Duration = Duration::MAX;
 
     /// The console of the VMM that has the guest.
     fn console(&mut self) -> &mut Console;
@@ -104,6 +109,7 @@ impl<C: Contender> Runner<C> {
     pub(super) fn new(mut contender: C, max_recovery: Duration) -> Result<Self> {
         let mut probe = Probe(contender.console());
         probe.fill()?;
+        let max_recovery = max_recovery.min(C::MAX_RECOVERY);
         Ok(Self { cycles_per_us: cycles_per_us(&mut probe)?, contender, max_recovery })
     }
 
@@ -129,12 +135,19 @@ impl<C: Contender> Runner<C> {
         Ok(Sample { seconds: since.elapsed().as_secs_f64(), work_per_second: work / worked })
     }
 
-    /// Lets the guest work until its cache is full and its pace has stopped rising.
+    /// Lets the guest work until it has used all of its hot pages, its cache is full, and its pace
+    /// has stopped rising. The pace alone would not do: it rises slowly while most accesses miss.
     fn warm_up(&mut self, hot_pages: u64) -> Result<()> {
         let (start, mut samples) = (Instant::now(), Vec::new());
-        while !(recovery::has_settled(&samples) && self.contender.is_cache_full()?) {
+        let mut work_left = WARM_UP_VISITS * hot_pages as f64;
+        while work_left > 0.0
+            || !recovery::has_settled(&samples)
+            || !self.contender.is_cache_full()?
+        {
             ensure!(start.elapsed() < MAX_WARM_UP, "the guest does not reach a steady state");
-            samples.push(self.sample(hot_pages, Instant::now())?);
+            let sample = self.sample(hot_pages, Instant::now())?;
+            work_left -= sample.seconds * sample.work_per_second;
+            samples.push(sample);
         }
         Ok(())
     }

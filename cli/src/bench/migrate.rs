@@ -53,7 +53,7 @@ pub(crate) struct Arguments {
         value_delimiter = ','
     )]
     modes: Vec<Method>,
-    /// Stop waiting for a guest that has moved to get back to its pace after so long
+    /// Stop waiting for a guest that has moved to get back to its pace after so long. QEMU's gets at most 2s
     #[arg(long, value_name = "TIME", default_value = "30s", value_parser = units::time)]
     max_recovery: Duration,
     /// Migrations to take each median of

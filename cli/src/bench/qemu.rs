@@ -99,6 +99,10 @@ impl<'a> Qemu<'a> {
 impl Contender for Qemu<'_> {
     type Way = Copying;
 
+    /// QEMU's guest has all of its RAM when the migration completes. A lower pace that lasts is more
+    /// likely the host's doing, and to count it for long would flatter brickvm.
+    const MAX_RECOVERY: Duration = Duration::from_secs(2);
+
     fn console(&mut self) -> &mut Console {
         &mut self.vm.console
     }
