@@ -84,7 +84,10 @@ impl Families {
         );
         for (name, help, mib) in [
             ("cache_bytes", "The size of the cache.", memory.settings.cache_mib),
+            ("cache_target_bytes", "The size that the cache has found.", memory.cache_target_mib),
             ("resident_bytes", "Guest RAM in the cache.", memory.resident_mib),
+            ("huge_bytes", "Cached RAM that is in huge pages.", memory.huge_mib),
+            ("working_set_bytes", "RAM used in the last five seconds.", memory.working_set_mib),
             (
                 "dirty_bytes",
                 "Cached RAM that differed from the bricks at the last survey.",
@@ -97,7 +100,7 @@ impl Families {
         for (name, help, pages) in [
             (
                 "pages_fetched_total",
-                "Pages fetched for faults, with guesses.",
+                "Pages fetched for faults, with read-ahead.",
                 memory.pages_fetched,
             ),
             ("pages_evicted_total", "Pages that have left the cache.", memory.pages_evicted),
@@ -106,6 +109,17 @@ impl Families {
         ] {
             self.plain(name, help, pages as f64);
         }
+        let help = "The share of the last five seconds in which the guest waited for the pager.";
+        self.plain("stall_ratio", help, memory.stall_percent / 100.0);
+        let help = "The time in which the guest has waited for the pager.";
+        self.plain("stall_seconds_total", help, memory.stall_seconds);
+        // The label is a multiple, so that a cache that sizes itself makes no new series.
+        let curve = memory.miss_curve.iter().map(|point| (point.factor, point.misses_per_second));
+        self.labelled(
+            "misses_per_second",
+            "Pages a second that a cache of so many times the size would fetch again.",
+            curve.map(|(factor, misses)| (vec![("cache_factor", factor.to_string())], misses)),
+        );
         let each = |value: fn(&BrickReport) -> f64| {
             memory
                 .placement

@@ -78,8 +78,8 @@ enum Command {
     Top(top::Arguments),
     /// Move the VM at --api-sock to another VMM
     Migrate(migrate::Arguments),
-    /// Hold the VM at --api-sock at a size, or let it follow its demand
-    Resize(resize::Arguments),
+    /// Change the size of the VM at --api-sock or of its cache, or let either follow its demand
+    Resize(resize::WithCache),
     /// Run a rack of bricks, and its VMs
     Rack(rack::Arguments),
     /// Make the certificates with which the hosts of a rack know each other

@@ -19,8 +19,8 @@ pub(crate) struct Arguments {
     /// Where the other VMM listens
     #[arg(long, value_name = "URL")]
     to: Endpoint,
-    /// flush sends the last dirty pages before the hand-over, handoff after it; auto flushes if
-    /// that fits --max-blackout
+    /// flush sends the last dirty pages before the hand-over, and handoff after it; auto flushes,
+    /// and first slows a guest that writes too fast for --max-blackout
     #[arg(long, default_value = "auto", value_parser = units::word::<Mode>(&["auto", "flush", "handoff"]))]
     mode: Mode,
     /// For how long auto may stop the guest in order to flush [default: 50ms]

@@ -20,6 +20,10 @@ pub(crate) struct Placement {
     /// [default with --brick: a quarter of its maximum] [variable: BRICKVM_CACHE_SIZE]
     #[arg(long, value_name = "SIZE", value_parser = units::mebibytes)]
     cache: Option<usize>,
+    /// Let the cache shrink below its size for as long as the guest waits for its memory during less
+    /// than this share of the time [default: 0, which keeps the whole cache]
+    #[arg(long, value_name = "PERCENT", value_parser = units::percent)]
+    max_stall: Option<f64>,
     /// Copies of each segment, each on another brick [default: 1] [variable: BRICKVM_REPLICAS]
     #[arg(long, value_name = "N", requires = "brick")]
     replicas: Option<u32>,
@@ -32,7 +36,7 @@ pub(crate) struct Placement {
     /// What to evict from the cache [default: adaptive]
     #[arg(long, value_parser = units::word::<Policy>(&["adaptive", "fifo", "random"]))]
     policy: Option<Policy>,
-    /// Do not fetch ahead of scans
+    /// Fetch only the 4 KiB pages that the guest misses: no read-ahead, and no huge pages
     #[arg(long)]
     no_prefetch: bool,
     /// Write changed pages back in the background once there are more than this [default: 32M]
@@ -67,6 +71,7 @@ impl Placement {
         (remote.access, remote.local_mib) =
             (self.access.unwrap_or_default(), self.local.unwrap_or(0));
         (remote.policy, remote.prefetch) = (self.policy.unwrap_or_default(), !self.no_prefetch);
+        remote.max_stall_percent = self.max_stall.unwrap_or(0.0);
         remote.max_dirty_mib = self.max_dirty.unwrap_or(remote.max_dirty_mib);
         settings.remote_memory = Some(remote).filter(|remote| !remote.bricks.is_empty());
         Ok(private)

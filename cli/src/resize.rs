@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail};
 use api::Client;
 use clap::{ArgGroup, Args};
-use vmm::{ElasticChange, ElasticReport};
+use vmm::{ElasticChange, ElasticReport, MemoryReport, RemoteMemoryChange};
 
 use crate::{status, units};
 
@@ -31,8 +31,37 @@ pub(crate) struct Arguments {
     pub(crate) max_memory: Option<usize>,
 }
 
-impl Arguments {
+/// The options of `brickvm resize` that concern the cache, which a rack sets by itself.
+#[derive(Args)]
+#[group(skip)]
+pub(crate) struct WithCache {
+    #[command(flatten)]
+    guest: Arguments,
+    /// The most guest RAM that the host keeps, for a VM on bricks
+    #[arg(long, group = "change", value_name = "SIZE", value_parser = units::mebibytes)]
+    cache: Option<usize>,
+    /// Let the cache shrink below that for as long as the guest waits for its memory during less
+    /// than this share of the time; 0 keeps the whole cache
+    #[arg(long, group = "change", value_name = "PERCENT", value_parser = units::percent)]
+    max_stall: Option<f64>,
+}
+
+impl WithCache {
     pub(crate) fn run(self, vmm: &Client) -> Result<()> {
+        if self.cache.is_some() || self.max_stall.is_some() {
+            let mut change = RemoteMemoryChange::default();
+            (change.cache_mib, change.max_stall_percent) = (self.cache, self.max_stall);
+            vmm.patch("/remote-memory", change)?;
+            let report: MemoryReport = vmm.get("/remote-memory")?;
+            writeln!(io::stdout(), "a cache of {}", status::cache_size(&report))?;
+        }
+        let Arguments { size, automatic, max_memory } = self.guest;
+        if size.or(max_memory).is_some() || automatic { self.guest.run(vmm) } else { Ok(()) }
+    }
+}
+
+impl Arguments {
+    fn run(self, vmm: &Client) -> Result<()> {
         let mut change = ElasticChange::default();
         (change.target_mib, change.max_mib) = (self.size, self.max_memory);
         change.automatic = self.automatic.then_some(true);

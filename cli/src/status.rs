@@ -92,16 +92,40 @@ pub(crate) fn bricks(memory: &MemoryReport) -> impl Iterator<Item = (&'static st
     })
 }
 
+/// The size of the cache that is in force, and its limits if it finds that by itself.
+pub(crate) fn cache_size(memory: &MemoryReport) -> String {
+    let (size, most) = (memory.cache_target_mib, memory.settings.cache_mib);
+    match memory.settings.max_stall_percent {
+        stall if stall > 0.0 => format!("{size} MiB (at most {most}, for {stall}% of stalls)"),
+        _ => format!("{most} MiB"),
+    }
+}
+
+/// The lines that tell how much cache the guest needs.
+pub(crate) fn demand(memory: &MemoryReport) -> [(&'static str, String); 3] {
+    let (points, mut curve) = (&memory.miss_curve, Vec::new());
+    // A point that misses as much as the one before it tells nothing new.
+    for same in points.chunk_by(|a, b| a.misses_per_second <= b.misses_per_second) {
+        curve.push(format!("{}/s at {} MiB", same[0].misses_per_second, same[0].cache_mib));
+    }
+    [
+        ("working set", format!("{} MiB", memory.working_set_mib)),
+        ("stalled", format!("{:.2}% of the time", memory.stall_percent)),
+        ("misses", curve.join(", ")),
+    ]
+}
+
 fn memory_rows(memory: &MemoryReport) -> Vec<(&'static str, String)> {
     let (mut rows, times) = (vec![("health", health(memory))], &memory.fault_us);
     rows.extend(bricks(memory));
     if memory.settings.access == Access::Paged {
-        let (resident, cache, faults) =
-            (memory.resident_mib, memory.settings.cache_mib, memory.faults);
+        let MemoryReport { resident_mib, huge_mib, stored_mib, faults, .. } = memory;
+        let size = cache_size(memory);
         rows.push((
             "cache",
-            format!("{resident} of {cache} MiB; {} MiB are on the bricks", memory.stored_mib),
+            format!("{resident_mib} of {size}; {huge_mib} MiB are in huge pages, and {stored_mib} MiB on the bricks"),
         ));
+        rows.extend(demand(memory));
         rows.push((
             "faults",
             format!("{faults}, served in {:.1} µs (p50) and {:.1} µs (p99)", times.p50, times.p99),
@@ -112,9 +136,13 @@ fn memory_rows(memory: &MemoryReport) -> Vec<(&'static str, String)> {
 
 pub(crate) fn summary(report: &MigrationReport) -> String {
     let (status, moved) = (word(report.status), table::mib(report.bytes_moved));
+    let slowed = match report.throttle_percent {
+        percent if percent > 0.0 => format!("; the guest was slowed by up to {percent}%"),
+        _ => String::new(),
+    };
     let text = match report.status {
         MigrationStatus::Completed => format!(
-            "{status} by {} in {:.1} ms, with a blackout of {:.1} ms; {moved} moved",
+            "{status} by {} in {:.1} ms, with a blackout of {:.1} ms; {moved} moved{slowed}",
             word(report.mode),
             report.total_ms,
             report.blackout_ms,

@@ -68,10 +68,11 @@ fn rows_of(before: &MemoryReport, now: &MemoryReport, seconds: f64) -> Vec<(&'st
         (
             "cache",
             format!(
-                "[{:<30}] {} of {} MiB, {} dirty",
+                "[{:<30}] {} of {}, {} in huge pages, {} dirty",
                 "#".repeat(filled),
                 now.resident_mib,
-                settings.cache_mib,
+                status::cache_size(now),
+                now.huge_mib,
                 now.dirty_mib
             ),
         ),
@@ -87,6 +88,7 @@ fn rows_of(before: &MemoryReport, now: &MemoryReport, seconds: f64) -> Vec<(&'st
             ),
         ),
     ];
+    rows.extend(status::demand(now));
     rows.extend(status::bricks(now));
     rows
 }

@@ -44,6 +44,13 @@ pub(crate) fn rate(text: &str) -> Result<NonZeroU64, String> {
         .ok_or_else(|| "write a rate like 500M (bytes a second) or 10Gbit".into())
 }
 
+/// A share from 0 to 100, with or without its `%`.
+pub(crate) fn percent(text: &str) -> Result<f64, String> {
+    let number = text.trim().trim_end_matches('%').trim_end().parse().ok();
+    let percent = number.filter(|percent| (0.0..=100.0).contains(percent));
+    percent.ok_or_else(|| "write a percentage from 0 to 100, like 1 or 0.5%".into())
+}
+
 pub(crate) fn time(text: &str) -> Result<Duration, String> {
     humantime::parse_duration(text.trim())
         .map_err(|error| format!("{error}; write a time like 5us, 20ms or 10s"))

@@ -13,7 +13,7 @@ pub enum Role {
     Client,
     /// A vCPU, or a device that needs no more than the descriptors that it was given.
     Device,
-    /// The thread that serves page faults.
+    /// A thread that serves page faults.
     Faults,
 }
 
@@ -73,6 +73,9 @@ const VHOST: u8 = 0xaf;
 const USERFAULTFD: u8 = 0xaa;
 const VERBS: u8 = 0x1b;
 
+/// Asks `/proc/self/pagemap` which pages are huge.
+const PAGEMAP_SCAN: Ioctl = 0xc060_6610;
+
 fn masked(call: c_long, index: u8, mask: c_int, value: c_int) -> Only {
     Only { call, index, mask: mask.cast_unsigned().into(), value: value.cast_unsigned().into() }
 }
@@ -97,7 +100,7 @@ impl Role {
             vec![masked(SYS_clone, 0, CLONE_THREAD, CLONE_THREAD), exactly(SYS_tgkill, 0, this)];
         limited.extend([PR_SET_NAME, PR_SET_NO_NEW_PRIVS].map(|it| exactly(SYS_prctl, 0, it)));
         let devices = [driver(KVM), driver(VHOST), request(TUNSETOFFLOAD)];
-        let paging = [driver(USERFAULTFD), driver(VERBS)];
+        let paging = [driver(USERFAULTFD), driver(VERBS), request(PAGEMAP_SCAN)];
         if matches!(self, Self::Monitor | Self::Client) {
             free.extend([DISKS, CONNECTING].concat());
             limited.extend(

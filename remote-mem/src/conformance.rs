@@ -8,27 +8,31 @@ use images::{Lab, LabKernel};
 use crate::brick::tests::eventually;
 use crate::net::Tls;
 use crate::net::tests::hosts;
-use crate::pager::tests::{FLOOD, contents, follows_the_model, read, running, write};
+use crate::pager::tests::{
+    FLOOD, contents, extents_follow_the_model, follows_the_model, read, running, write,
+};
 use crate::sys::Uffd;
-use crate::{Brick, Health, Lease, PAGE_SIZE, Page, SEGMENT_SIZE};
+use crate::{Brick, Health, Lease, PAGE_SIZE, Page, SEGMENT_SIZE, page};
 
 fn reserve(brick: &Brick) -> Lease {
     Lease::reserve(&[brick.url()], SEGMENT_SIZE, brick.lease_settings()).unwrap()
 }
 
-/// Scattered pages and runs, more than a batch of them.
+/// Scattered pages and runs, more than one request holds.
 fn pages() -> Vec<Page> {
-    (0..40).chain((100..400).step_by(3)).chain(32_760..32_768).map(Page).collect()
+    (0..40).chain((100..400).step_by(3)).chain(500..1600).chain(32_760..32_768).map(Page).collect()
 }
 
 fn set(lease: &Lease, value: Option<u32>) -> crate::Result<usize> {
-    let contents = value.map(contents);
-    lease.write(pages().iter().map(|page| (*page, contents.as_ref())))
+    let Some(value) = value else { return lease.write(&[], &Vec::from_iter(page::runs(&pages()))) };
+    let mut buffer = vec![contents(value); pages().len()];
+    let pieces = page::pieces(&pages(), &mut buffer);
+    lease.write(&Vec::from_iter(pieces.iter().map(|(first, pages)| (*first, &**pages))), &[])
 }
 
 fn get(lease: &Lease) -> crate::Result<Vec<u8>> {
     let mut buffer = vec![[9; PAGE_SIZE]; pages().len()];
-    lease.read(&pages(), &mut buffer).map(|_| buffer.into_flattened())
+    lease.read(&mut page::pieces(&pages(), &mut buffer)).map(|_| buffer.into_flattened())
 }
 
 fn holds(lease: &Lease, value: u32) -> bool {
@@ -98,6 +102,7 @@ fn conforms(urls: [&str; 2], tls: Option<&Tls>) {
     an_owner_that_takes_a_conceded_lease_back_can_use_it(&bricks[0]);
     a_brick_is_drained_to_one_that_has_lent_already(&bricks);
     follows_the_model(7, &bricks, Uffd::open().unwrap());
+    extents_follow_the_model(7, &bricks, Uffd::open().unwrap());
 }
 
 #[test]

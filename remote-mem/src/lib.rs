@@ -20,6 +20,7 @@ mod brick;
 #[cfg(test)]
 mod conformance;
 mod error;
+mod extent;
 mod floor;
 mod floor_scan;
 mod identity;
@@ -33,6 +34,7 @@ mod patience;
 mod protocol;
 mod rdma;
 mod sys;
+mod workers;
 
 pub use brick::{Brick, BrickSettings};
 pub use error::Error;
@@ -44,8 +46,8 @@ pub use link::Shaping;
 pub use page::{PAGE_SIZE, Page, PageBuf, SEGMENT_SIZE, is_zero};
 pub use page_set::{PageSet, Runs};
 pub use pager::{
-    Admission, Changes, Departure, Fault, HotPages, Pager, PagerSettings, Policy, Replacement,
-    Statistics, WriteLog, serve_pages,
+    Admission, Changes, Fault, HotPages, MigrationSource, Pager, PagerSettings, Policy,
+    Replacement, Statistics, WriteLog, serve_pages,
 };
 pub use protocol::{BrickStatus, Channel, LeaseStatus};
 pub use rdma::{RdmaChoice, RdmaError, RdmaPort};

@@ -45,3 +45,14 @@ impl Page {
 pub(crate) fn runs(pages: &[Page]) -> impl Iterator<Item = Range<usize>> {
     pages.chunk_by(|a, b| a.0 + 1 == b.0).map(|run| run[0].index()..run[0].index() + run.len())
 }
+
+/// Pairs each run of `pages` with its part of `buffer`, which has a place for each of them in turn.
+pub(crate) fn pieces<'a>(
+    pages: &[Page],
+    mut buffer: &'a mut [PageBuf],
+) -> Vec<(Page, &'a mut [PageBuf])> {
+    let piece = |run: Range<usize>| {
+        (Page::new(run.start), buffer.split_off_mut(..run.len()).expect("a place for each page"))
+    };
+    runs(pages).map(piece).collect()
+}

@@ -6,6 +6,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 use zerocopy::IntoBytes;
 
 use crate::Page;
+use crate::extent::{Extent, MASK_WORDS, Mask};
 
 const BLOCK: usize = 32;
 
@@ -39,6 +40,19 @@ impl PageSet {
             *word = if member { *word | bits } else { *word & !bits };
             pages.start += count;
         }
+    }
+
+    /// Its pages in `extent`.
+    pub(crate) fn mask(&self, extent: Extent) -> Mask {
+        let word = |index| self.0.get(extent.index() * MASK_WORDS + index).copied().unwrap_or(0);
+        Mask(std::array::from_fn(word))
+    }
+
+    /// Makes `mask` its pages in `extent`. It leaves words that are right untouched, so that the
+    /// empty parts of a large set take no RAM.
+    pub(crate) fn set_mask(&mut self, extent: Extent, mask: Mask) {
+        let words = self.0[extent.index() * MASK_WORDS..].iter_mut().zip(mask.0);
+        words.filter(|(word, new)| **word != *new).for_each(|(word, new)| *word = new);
     }
 
     /// How many pages it holds.

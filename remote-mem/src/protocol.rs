@@ -1,37 +1,41 @@
 //! The brick protocol.
 //!
 //! After the greeting the client sends one [`Opening`] frame and gets one [`Answer`]. Only an
-//! `Attach` goes on, in binary, little-endian requests: a [`Header`], `count` addresses, and for a
-//! write the pages that are not zeros. Each is answered in order, with a header and any pages.
-//! Over RDMA the pages take a queue pair instead, and only bids and discards use the connection.
+//! `Attach` goes on, in binary, little-endian requests: a [`Header`], `count` [`Run`]s, and for a
+//! write their pages. Each is answered in order, with a header and any pages. Over RDMA the pages
+//! take a queue pair instead, and only bids and discards use the connection.
 
 use std::collections::BTreeMap;
-use std::io::{self, IoSlice, Read, Write};
+use std::io::{self, IoSlice, IoSliceMut, Read, Write};
 
 use serde::{Deserialize, Serialize};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
+use crate::extent::EXTENT_PAGES;
 use crate::identity::{BrickId, Key, SegmentId};
 use crate::net::{Protocol, WireError};
 use crate::page::SEGMENT_PAGES;
 use crate::sys::verbs::{QueueAddress, Remote};
 use crate::{Epoch, LeaseId, PAGE_SIZE, PageBuf, Shaping};
 
-pub(crate) const PROTOCOL: Protocol = Protocol { name: "brick", magic: *b"brickMEM", version: 1 };
+pub(crate) const PROTOCOL: Protocol = Protocol { name: "brick", magic: *b"brickMEM", version: 2 };
 pub(crate) const MAX_OPENING: usize = 4 << 10;
 pub(crate) const MAX_ANSWER: usize = 16 << 20;
-/// Pages in one request: as many as `Header::zeros` has bits.
-pub(crate) const MAX_BATCH: usize = 64;
+/// The most pages in one `FETCH`.
+pub(crate) const MAX_FETCH: usize = 64;
+/// The most pages in one `READ` or `WRITE`, and the most runs in any request.
+pub(crate) const MAX_TRANSFER: usize = EXTENT_PAGES;
+/// The most pages in one `DISCARD`. A brick serves no bid for their lease while it frees them.
+pub(crate) const MAX_DISCARD: usize = 4096;
 
-/// The pages that a brick frees in one go, in which it serves no bid for their lease.
-pub(crate) const MAX_RUN: usize = 4096;
-
-/// What a connection is for. Demand fetches have their own, so that nothing queues before them.
+/// What a connection is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Channel {
-    /// Pages that a thread is waiting for.
+    /// Bids and heartbeats. A client makes this connection first, and its others end with it.
+    Control,
+    /// Single pages that a thread is waiting for. Nothing else queues before them.
     Demand,
-    /// Everything else.
+    /// Extents, write-backs and discards.
     Bulk,
 }
 
@@ -51,7 +55,7 @@ pub(crate) enum Opening {
         name: String,
         segments: usize,
     },
-    /// Ends the earlier connections of `client` on this channel, and with them their writes.
+    /// On the control channel, it ends all earlier connections of `client`, and so their writes.
     Attach {
         brick: BrickId,
         lease: LeaseId,
@@ -194,11 +198,6 @@ impl Address {
         u32::try_from(self.0 / SEGMENT_PAGES).ok().map(SegmentId)
     }
 
-    /// Whether it is the next page of the same segment.
-    pub(crate) fn follows(self, other: Self) -> bool {
-        self.0.wrapping_sub(other.0) == 1 && self.segment() == other.segment()
-    }
-
     pub(crate) fn offset_in_segment(self) -> usize {
         self.0 % SEGMENT_PAGES * PAGE_SIZE
     }
@@ -210,18 +209,24 @@ impl Address {
     }
 }
 
+/// Consecutive pages of one segment.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub(crate) struct Run {
+    pub(crate) first: Address,
+    pub(crate) pages: usize,
+}
+
 /// The values of [`Header::code`].
 pub(crate) mod code {
     /// Each page comes back behind a header of its own, so that the first can be used at once.
     pub(crate) const FETCH: u32 = 1;
-    /// One header comes back, and the pages that it does not mark as zeros.
+    /// One header comes back, and then all the pages.
     pub(crate) const READ: u32 = 2;
-    /// Pages that are marked as zeros are discarded.
     pub(crate) const WRITE: u32 = 3;
     /// Bids for the lease with the header's epoch; the reply has the winner's. Also the heartbeat.
-    /// In the place of `zeros` is the version of the bidder's segment table.
     pub(crate) const CLAIM: u32 = 4;
-    /// Discards a run of pages from each address on. In the place of `zeros` is the runs' length.
+    /// Makes the pages zeros, and frees them.
     pub(crate) const DISCARD: u32 = 5;
 
     pub(crate) const OK: u32 = 0x100;
@@ -234,14 +239,19 @@ pub(crate) mod code {
 pub(crate) struct Header {
     pub(crate) code: u32,
     count: u32,
-    /// One bit for each page that is all zeros, and so is not sent.
-    pub(crate) zeros: u64,
+    /// In a `CLAIM`, the version of the bidder's segment table.
+    pub(crate) version: u64,
     pub(crate) epoch: Epoch,
 }
 
 impl Header {
-    pub(crate) fn new(code: u32, count: usize, zeros: u64, epoch: Epoch) -> Self {
-        Self { code, count: u32::try_from(count).expect("a batch is small"), zeros, epoch }
+    /// A header that `count` runs follow.
+    pub(crate) fn new(code: u32, count: usize, epoch: Epoch) -> Self {
+        Self { code, count: u32::try_from(count).expect("a request is small"), version: 0, epoch }
+    }
+
+    pub(crate) fn claim(bid: Epoch, version: u64) -> Self {
+        Self { version, ..Self::new(code::CLAIM, 0, bid) }
     }
 
     pub(crate) fn read(stream: &mut impl Read) -> io::Result<Self> {
@@ -249,35 +259,27 @@ impl Header {
         stream.read_exact(header.as_mut_bytes()).map(|()| header)
     }
 
-    pub(crate) fn is_zero(&self, index: usize) -> bool {
-        self.zeros >> index & 1 != 0
-    }
-
-    /// Reads the addresses that follow a request.
-    pub(crate) fn read_addresses<'a>(
+    /// Reads the runs that follow a request into `runs`, and returns the number of their pages.
+    pub(crate) fn read_runs(
         &self,
         stream: &mut impl Read,
-        buffer: &'a mut [Address; MAX_BATCH],
-    ) -> Result<&'a [Address], WireError> {
-        let too_many = || WireError::Malformed(format!("a batch of {} pages", self.count));
-        let addresses = buffer.get_mut(..self.count as usize).ok_or_else(too_many)?;
-        stream.read_exact(addresses.as_mut_bytes())?;
-        Ok(addresses)
-    }
-
-    /// Reads those of `pages` that were sent, leaving the ones marked as zeros as they are.
-    pub(crate) fn read_pages(
-        &self,
-        stream: &mut impl Read,
-        pages: &mut [PageBuf],
-    ) -> io::Result<()> {
-        let mut start = 0;
-        while start < pages.len() {
-            let sent = ((self.zeros >> start).trailing_zeros() as usize).min(pages.len() - start);
-            stream.read_exact(pages[start..start + sent].as_flattened_mut())?;
-            start += sent + 1;
+        runs: &mut Vec<Run>,
+    ) -> Result<usize, WireError> {
+        if self.count as usize > MAX_TRANSFER {
+            return Err(WireError::Malformed(format!("a request with {} runs", self.count)));
         }
-        Ok(())
+        runs.resize(self.count as usize, Run::new_zeroed());
+        stream.read_exact(runs.as_mut_bytes())?;
+        let pages = runs.iter().map(|run| run.pages).fold(0, usize::saturating_add);
+        let limit = match self.code {
+            code::FETCH => MAX_FETCH,
+            code::DISCARD => MAX_DISCARD,
+            _ => MAX_TRANSFER,
+        };
+        if pages > limit {
+            return Err(WireError::Malformed(format!("a request for {pages} pages")));
+        }
+        Ok(pages)
     }
 }
 
@@ -286,13 +288,10 @@ pub(crate) fn send_parts<'a>(
     mut stream: impl Write,
     parts: impl IntoIterator<Item = &'a [u8]>,
 ) -> io::Result<usize> {
-    let mut slices = [IoSlice::new(&[]); 2 * MAX_BATCH + 2];
-    let (mut count, mut size) = (0, 0);
-    for part in parts.into_iter().filter(|part| !part.is_empty()) {
-        slices[count] = IoSlice::new(part);
-        (count, size) = (count + 1, size + part.len());
-    }
-    let mut rest = &mut slices[..count];
+    let parts = parts.into_iter().filter(|part| !part.is_empty());
+    let mut slices = Vec::from_iter(parts.map(IoSlice::new));
+    let size = slices.iter().map(|slice| slice.len()).sum();
+    let mut rest = &mut slices[..];
     while !rest.is_empty() {
         match stream.write_vectored(rest) {
             Ok(written) => IoSlice::advance_slices(&mut rest, written),
@@ -303,19 +302,34 @@ pub(crate) fn send_parts<'a>(
     Ok(size)
 }
 
+/// Fills all of `parts`, none of which is empty, with as few system calls as may be.
+pub(crate) fn receive_parts<'a>(
+    mut stream: impl Read,
+    parts: impl IntoIterator<Item = &'a mut [u8]>,
+) -> io::Result<()> {
+    let mut slices = Vec::from_iter(parts.into_iter().map(IoSliceMut::new));
+    let mut rest = &mut slices[..];
+    while !rest.is_empty() {
+        match stream.read_vectored(rest) {
+            Ok(0) => return Err(io::ErrorKind::UnexpectedEof.into()),
+            Ok(size) => IoSliceMut::advance_slices(&mut rest, size),
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+            Err(error) => return Err(error),
+        }
+    }
+    Ok(())
+}
+
 /// Answers a `FETCH` or a `READ` with `pages`, and returns the bytes sent.
 pub(crate) fn send_pages(
     stream: impl Write,
     request: &Header,
     pages: &[PageBuf],
 ) -> io::Result<usize> {
+    let header = Header::new(code::OK, 0, request.epoch);
     if request.code == code::FETCH {
-        let header = Header::new(code::OK, 1, 0, request.epoch);
-        return send_parts(stream, pages.iter().flat_map(|page| [header.as_bytes(), page]));
+        send_parts(stream, pages.iter().flat_map(|page| [header.as_bytes(), page]))
+    } else {
+        send_parts(stream, [header.as_bytes(), pages.as_flattened()])
     }
-    let zeros =
-        pages.iter().rev().fold(0, |bits, page| bits << 1 | u64::from(crate::is_zero(page)));
-    let header = Header::new(code::OK, pages.len(), zeros, request.epoch);
-    let sent = pages.iter().enumerate().filter(|(index, _)| !header.is_zero(*index));
-    send_parts(stream, [header.as_bytes()].into_iter().chain(sent.map(|(_, page)| &page[..])))
 }

@@ -43,10 +43,10 @@ impl Trap {
 
 #[derive(Default)]
 struct State {
-    trap: Option<Trap>,
+    set: Vec<Trap>,
     /// Counts the traps, so that setting one releases what an equal one holds.
     traps: usize,
-    sprung: bool,
+    sprung: Option<Trap>,
     cut: bool,
     streams: Vec<TcpStream>,
 }
@@ -86,14 +86,24 @@ impl Relay {
 
     /// Releases what it holds, and sets the next trap.
     pub fn set_trap(&self, trap: Option<Trap>) {
+        self.set_traps(trap.as_slice());
+    }
+
+    /// Like [`Self::set_trap`], for several traps at once.
+    pub fn set_traps(&self, traps: &[Trap]) {
         let mut state = self.shared.state.lock();
-        (state.trap, state.traps, state.sprung) = (trap, state.traps + 1, false);
+        (state.set, state.traps, state.sprung) = (traps.to_vec(), state.traps + 1, None);
         self.shared.changed.notify_all();
     }
 
-    /// Waits until the trap holds something.
+    /// Waits until a trap holds something.
     pub fn await_trap(&self) -> Outcome {
-        eventually("the trap springs", || Ok(self.shared.state.lock().sprung))
+        eventually("the trap springs", || Ok(self.sprung().is_some()))
+    }
+
+    /// The trap that holds something, if one does.
+    pub fn sprung(&self) -> Option<Trap> {
+        self.shared.state.lock().sprung
     }
 
     /// Closes every connection, and each new one until it is mended.
@@ -131,9 +141,10 @@ impl Shared {
         let mut buffer = vec![0; 1 << 16];
         while let Ok(size @ 1..) = from.read(&mut buffer) {
             let mut state = self.state.lock();
-            if state.trap.is_some_and(|trap| trap.catches(connection, &buffer[..size])) {
+            if let Some(&trap) = state.set.iter().find(|it| it.catches(connection, &buffer[..size]))
+            {
                 let this = state.traps;
-                state.sprung = true;
+                state.sprung = Some(trap);
                 self.changed.wait_while(&mut state, |state| state.traps == this);
             }
             drop(state);

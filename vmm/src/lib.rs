@@ -45,7 +45,7 @@ pub use migration::{
 };
 pub use monitor::{RunState, Settings, Vmm};
 pub use notice::{Exit, Notice};
-pub use ram::{BrickReport, FaultTimes, MemoryReport, MemoryState};
+pub use ram::{BrickReport, FaultTimes, MemoryReport, MemoryState, MissRate};
 pub use snapshot::SnapshotError;
 pub use x86::{BootError, CpuError};
 

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::backends::Backends;
 use crate::board::{Board, BoardState};
-use crate::kvm::{self, DirtyLog, Stop, Vcpu, VcpuThreads, Vm};
+use crate::kvm::{self, Stop, Vcpu, VcpuThreads, Vm};
 use crate::monitor::Host;
 use crate::notice::Observers;
 use crate::ram::{Ram, Supply};
@@ -107,12 +107,11 @@ impl Machine {
             ram.pager().is_some(),
             host.on_stop(),
         )?);
-        ram.pager().iter().for_each(|pager| pager.set_write_log(Box::new(DirtyLog(vm.clone()))));
 
         let vcpus =
             (0..config.vcpus).map(|id| Vcpu::new(vm.clone(), id)).collect::<Result<Vec<_>>>()?;
         let offered = CpuModel::of_host(&kvm, &vcpus[0])?;
-        let cpu = cpu.map_or_else(|| offered.clone(), CpuModel::without_unusable_features);
+        let cpu = cpu.map_or_else(|| offered.for_new_guest(), CpuModel::without_unusable_features);
         cpu.check(&offered, kvm.check_extension(Cap::TscControl), ram.layout.last().end())?;
         for (id, vcpu) in (0..).zip(&vcpus) {
             cpu.apply(vcpu, id, config.vcpus).and_then(|()| MsrList::initialise(vcpu))?;

@@ -152,15 +152,15 @@ impl Visit<'_> {
             Ok(window) => window,
             Err(refusal) => return self.answer(&Answer::Refused(refusal), None),
         };
-        // Only the bulk channel has a heartbeat, and a local client's death closes its socket.
-        if self.is_local() || channel == Channel::Demand {
+        // Only the control channel has a heartbeat, and a local client's death closes its socket.
+        if self.is_local() || channel != Channel::Control {
             self.stream.socket().set_read_timeout(None)?;
         }
-        let shares = self.is_local() && channel == Channel::Demand;
+        let shares = self.is_local() && channel != Channel::Control;
         let file = if shares { loan.with_memory(Memory::read_only_file)? } else { None };
         let (shaping, shared) = (self.ledger.settings.shaping, file.is_some());
         self.answer(&Answer::Attached(Attached { shaping, shared, window }), file.as_ref())?;
         drop(file);
-        Session { loan, stream: self.stream }.run()
+        Session::new(loan, self.stream, self.ledger.settings.timeout).run()
     }
 }

@@ -19,7 +19,7 @@ pub(super) struct Loan {
     pub(super) key: Key,
     pub(super) pages_read: AtomicU64,
     pub(super) pages_written: AtomicU64,
-    /// Held for reading across each access to the memory, and never across network I/O. So once a
+    /// Held for reading across each access to the memory, and never while waiting for a peer. So once a
     /// change of owner has the lock, no request of the old one is half done.
     state: RwLock<State>,
 }
@@ -106,7 +106,8 @@ impl Loan {
         }
     }
 
-    /// Admits `socket` in place of the client's earlier connection, whose writes can no longer land.
+    /// Admits `stream`. A control connection replaces all earlier connections of its client, whose
+    /// writes can then no longer land.
     pub(super) fn attach(
         &self,
         stream: Arc<Stream>,
@@ -115,7 +116,13 @@ impl Loan {
     ) -> Result<(), Refusal> {
         let mut state = self.state.write();
         state.epoch.ok_or(Refusal::UnknownLease)?;
-        state.close(|earlier| (earlier.client, earlier.channel) == (client, channel));
+        let mut earlier = state.connections.iter().filter(|earlier| earlier.client == client);
+        if channel == Channel::Control {
+            state.close(|earlier| earlier.client == client);
+        } else if !earlier.any(|earlier| earlier.channel == Channel::Control) {
+            // Nothing would end this connection if its client fell silent.
+            return Err(Refusal::Other("the client's control connection has ended".into()));
+        }
         state.connections.push(Connection { stream, client, channel, claimed: None, queue: None });
         Ok(())
     }
@@ -138,8 +145,14 @@ impl Loan {
         Ok(Some(granted))
     }
 
+    /// Ends a connection, and with a control connection all others of its client.
     pub(super) fn detach(&self, stream: &Arc<Stream>) {
-        self.state.write().close(|connection| Arc::ptr_eq(&connection.stream, stream));
+        let is_it = |connection: &Connection| Arc::ptr_eq(&connection.stream, stream);
+        let mut state = self.state.write();
+        let control =
+            state.connections.iter().find(|it| is_it(it) && it.channel == Channel::Control);
+        let leaver = control.map(|control| control.client);
+        state.close(|connection| is_it(connection) || Some(connection.client) == leaver);
     }
 
     /// Takes a bid for the lease, and returns the epoch that holds afterwards. A bid loses if its

@@ -18,9 +18,11 @@ use nix::sys::memfd::{MFdFlags, memfd_create};
 use vm_memory::{FileOffset, MmapRegion, VolatileMemory, VolatileSlice};
 
 use super::store::Store;
+use crate::extent::EXTENT_SIZE;
 use crate::identity::SegmentId;
 use crate::page::ZEROS;
-use crate::protocol::Address;
+use crate::protocol::{Address, Run};
+use crate::sys::SharedMapping;
 use crate::sys::verbs::{Domain, Registration, Remote};
 use crate::{Epoch, PAGE_SIZE, RdmaError, RdmaPort, SEGMENT_SIZE};
 
@@ -37,7 +39,9 @@ enum Backing {
 
 struct Segment {
     offset: u64,
-    mapping: Arc<MmapRegion>,
+    mapping: SharedMapping,
+    /// One bit for each extent that has been offered a huge page since its last hole was made.
+    collapsed: AtomicU64,
     registration: Option<Registration>,
 }
 
@@ -62,10 +66,8 @@ fn allocate(file: &File, mode: FallocateFlags, offset: u64, size: usize) -> nix:
 impl Segment {
     fn zero(&self, bytes: Range<usize>) {
         for offset in bytes.step_by(PAGE_SIZE) {
-            self.mapping
-                .get_slice(offset, PAGE_SIZE)
-                .expect("it is in the segment")
-                .copy_from(&ZEROS);
+            let page = self.mapping.slice(offset..offset + PAGE_SIZE);
+            page.expect("it is in the segment").copy_from(&ZEROS);
         }
     }
 }
@@ -93,7 +95,8 @@ impl Memory {
         let segment = |offset| {
             io::Result::Ok(Segment {
                 offset,
-                mapping: map(&self.file, offset, SEGMENT_SIZE)?.into(),
+                mapping: SharedMapping::new(&self.file, offset, SEGMENT_SIZE)?,
+                collapsed: 0.into(),
                 registration: None,
             })
         };
@@ -160,32 +163,59 @@ impl Memory {
         let domain = self.domain.clone().map_or_else(|| Domain::open(port()?), Ok)?;
         self.domain = Some(domain.clone());
         let remotes = self.segments.iter_mut().map(|(id, segment)| {
-            let registered = segment
-                .registration
-                .take()
-                .map_or_else(|| domain.register(segment.mapping.clone(), true), Ok);
+            let register = || {
+                let pinned = map(&self.file, segment.offset, SEGMENT_SIZE);
+                domain.register(pinned.map_err(RdmaError::of("map a segment"))?.into(), true)
+            };
+            let registered = segment.registration.take().map_or_else(register, Ok);
             Ok((*id, segment.registration.insert(registered?).remote()))
         });
         Ok((domain.clone(), remotes.collect::<Result<_, _>>()?))
     }
 
-    /// The page at `address`, if it is in this lease.
-    pub(super) fn page(&self, address: Address) -> Option<VolatileSlice<'_>> {
-        let segment = self.segments.get(&address.segment()?)?;
-        segment.mapping.get_slice(address.offset_in_segment(), PAGE_SIZE).ok()
+    /// The segment of `run` and its bytes in there, if all of it is in this lease.
+    fn locate(&self, run: Run) -> Option<(&Segment, Range<usize>)> {
+        let (segment, start) =
+            (self.segments.get(&run.first.segment()?)?, run.first.offset_in_segment());
+        let end = run.pages.checked_mul(PAGE_SIZE)?.checked_add(start)?;
+        (start < end && end <= SEGMENT_SIZE).then_some((segment, start..end))
     }
 
-    /// Makes `count` pages of one segment zeros, and if it can, gives them back to the host.
-    pub(super) fn discard(&self, first: Address, count: usize) {
-        let Some(segment) = first.segment().and_then(|id| self.segments.get(&id)) else { return };
-        let (start, size) = (first.offset_in_segment(), count * PAGE_SIZE);
-        // After a hole had been punched, the NIC would go on using the old page.
-        if matches!(self.backing, Backing::Own { .. }) && segment.registration.is_none() {
-            allocate(&self.file, PUNCH, segment.offset + start as u64, size)
-                .expect("a memfd that can be written can have holes");
-        } else {
-            segment.zero(start..start + size);
+    /// The pages of `run`, if they are all in this lease.
+    pub(super) fn pages(&self, run: Run) -> Option<VolatileSlice<'_>> {
+        self.locate(run).and_then(|(segment, bytes)| segment.mapping.slice(bytes))
+    }
+
+    /// Whether the pages of `segment` may be freed or replaced. A NIC would go on using the old ones.
+    fn can_remap(&self, segment: &Segment) -> bool {
+        matches!(self.backing, Backing::Own { .. }) && segment.registration.is_none()
+    }
+
+    /// Gives `run` a huge page if it is one whole extent, and is about to be written. That takes no
+    /// more RAM than its small pages would, and is far cheaper to fill, to read and to free.
+    pub(super) fn prepare_for_write(&self, run: Run) {
+        let Some((segment, bytes)) = self.locate(run) else { return };
+        let is_extent = bytes.len() == EXTENT_SIZE && bytes.start.is_multiple_of(EXTENT_SIZE);
+        let bit = 1 << (bytes.start / EXTENT_SIZE);
+        if is_extent
+            && self.can_remap(segment)
+            && segment.collapsed.fetch_or(bit, Ordering::Relaxed) & bit == 0
+        {
+            segment.mapping.collapse(bytes.start);
         }
+    }
+
+    /// Makes the pages of `run` zeros, and if it can, gives them back to the host.
+    pub(super) fn discard(&self, run: Run) {
+        let Some((segment, bytes)) = self.locate(run) else { return };
+        if !self.can_remap(segment) {
+            return segment.zero(bytes);
+        }
+        let extents = bytes.start / EXTENT_SIZE..bytes.end.div_ceil(EXTENT_SIZE);
+        let bits = extents.fold(0_u64, |bits, extent| bits | 1 << extent);
+        segment.collapsed.fetch_and(!bits, Ordering::Relaxed);
+        allocate(&self.file, PUNCH, segment.offset + bytes.start as u64, bytes.len())
+            .expect("a memfd that can be written can have holes");
     }
 
     /// Takes out those of `ids` that it has.

@@ -1,100 +1,191 @@
 //! Serves the requests of a client that is attached to a lease.
+//!
+//! Without TLS, pages go straight between the socket and the lease's memory. Each step of that
+//! holds the loan's lock, so that it is fenced like any other access, and none waits for the peer.
 
-use std::io::{BufReader, Write};
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::time::Duration;
 
+use nix::poll::{PollFd, PollFlags, ppoll};
+use vm_memory::VolatileSlice;
 use zerocopy::IntoBytes;
 
 use super::loan::Loan;
+use super::memory::Memory;
 use crate::net::{Stream, WireError};
-use crate::protocol::{Address, Header, MAX_BATCH, MAX_RUN, code, send_pages};
-use crate::{PAGE_SIZE, PageBuf, SEGMENT_SIZE};
+use crate::protocol::{Header, MAX_FETCH, Run, code, send_pages, send_parts};
+use crate::sys::{try_receive, try_send};
+use crate::{Epoch, PAGE_SIZE, PageBuf};
+
+/// A refusal is one of [`code`]'s values.
+type Verdict<T> = Result<T, u32>;
 
 pub(super) struct Session<'a> {
-    pub(super) loan: &'a Loan,
-    pub(super) stream: &'a Arc<Stream>,
+    loan: &'a Loan,
+    stream: &'a Arc<Stream>,
+    input: BufReader<&'a Stream>,
+    /// How long the client may keep the brick waiting in the middle of a request.
+    timeout: Duration,
+    /// The current request's epoch, its runs, and the size of their pages in bytes.
+    epoch: Epoch,
+    runs: Vec<Run>,
+    size: usize,
 }
 
-impl Session<'_> {
-    pub(super) fn run(&self) -> Result<(), WireError> {
-        let mut output = &**self.stream;
+impl<'a> Session<'a> {
+    pub(super) fn new(loan: &'a Loan, stream: &'a Arc<Stream>, timeout: Duration) -> Self {
         // Smaller than a page, so that pages bypass it.
-        let mut input = BufReader::with_capacity(1024, output);
-        let mut addresses = [Address(0); MAX_BATCH];
-        let mut buffer = vec![[0; PAGE_SIZE]; MAX_BATCH];
+        let input = BufReader::with_capacity(1024, &**stream);
+        Self { loan, stream, input, timeout, epoch: Epoch::first(), runs: Vec::new(), size: 0 }
+    }
+
+    pub(super) fn run(mut self) -> Result<(), WireError> {
+        let mut buffer = vec![[0; PAGE_SIZE]; MAX_FETCH];
         loop {
-            let request = Header::read(&mut input)?;
-            let addresses = request.read_addresses(&mut input, &mut addresses)?;
-            let pages = &mut buffer[..addresses.len()];
-            let outcome = match request.code {
-                code::FETCH | code::READ => match self.read(&request, addresses, pages) {
-                    Ok(()) => {
-                        send_pages(output, &request, pages)?;
-                        continue;
-                    }
-                    Err(refusal) => Err(refusal),
-                },
-                code::WRITE => {
-                    request.read_pages(&mut input, pages)?;
-                    self.write(&request, addresses, pages).map(|()| request.epoch)
+            let request = Header::read(&mut self.input)?;
+            let pages = request.read_runs(&mut self.input, &mut self.runs)?;
+            (self.epoch, self.size) = (request.epoch, pages * PAGE_SIZE);
+            let (verdict, counter) = match request.code {
+                code::FETCH => (self.fetch(&request, &mut buffer[..pages])?, &self.loan.pages_read),
+                code::READ => (self.read(&mut buffer)?, &self.loan.pages_read),
+                code::WRITE => (self.write(&mut buffer)?, &self.loan.pages_written),
+                code::DISCARD => (self.discard(), &self.loan.pages_written),
+                code::CLAIM if request.epoch.nonce != 0 && pages == 0 => {
+                    (self.claim(request.version), &self.loan.pages_read)
                 }
-                code::DISCARD => self.discard(&request, addresses).map(|()| request.epoch),
-                code::CLAIM if request.epoch.nonce != 0 => {
-                    self.loan.claim(self.stream, request.epoch, request.zeros).ok_or(code::STALE)
-                }
-                _ => Err(code::INVALID),
+                _ => (Err(code::INVALID), &self.loan.pages_read),
             };
-            let (code, epoch) =
-                (outcome.err().unwrap_or(code::OK), outcome.unwrap_or(request.epoch));
-            output.write_all(Header::new(code, 0, 0, epoch).as_bytes())?;
+            if verdict.is_ok() {
+                counter.fetch_add(pages as u64, Ordering::Relaxed);
+            }
+            // The pages of a read have gone out behind their header.
+            if verdict.is_err() || !matches!(request.code, code::FETCH | code::READ) {
+                let reply = Header::new(verdict.err().unwrap_or(code::OK), 0, self.epoch);
+                (&**self.stream).write_all(reply.as_bytes())?;
+            }
         }
     }
 
-    fn read(
+    /// Runs `access` on the request's pages, less their first `done` bytes, if its epoch owns them.
+    fn access<T>(
         &self,
-        request: &Header,
-        addresses: &[Address],
-        pages: &mut [PageBuf],
-    ) -> Result<(), u32> {
-        let memory = &self.loan.admit(self.stream, request.epoch).ok_or(code::STALE)?.memory;
-        self.loan.pages_read.fetch_add(addresses.len() as u64, Ordering::Relaxed);
-        for (address, page) in addresses.iter().zip(pages) {
-            memory.page(*address).ok_or(code::INVALID)?.copy_to(page);
+        mut done: usize,
+        access: impl FnOnce(&Memory, &[VolatileSlice]) -> T,
+    ) -> Verdict<T> {
+        let memory = &self.loan.admit(self.stream, self.epoch).ok_or(code::STALE)?.memory;
+        let mut slices = Vec::with_capacity(self.runs.len());
+        for run in &self.runs {
+            let pages = memory.pages(*run).ok_or(code::INVALID)?;
+            slices.extend(pages.offset(done).ok().filter(|rest| !rest.is_empty()));
+            done = done.saturating_sub(pages.len());
         }
-        Ok(())
+        Ok(access(memory, &slices))
     }
 
-    fn discard(&self, request: &Header, addresses: &[Address]) -> Result<(), u32> {
-        let count =
-            usize::try_from(request.zeros).ok().filter(|count| (1..=MAX_RUN).contains(count));
-        let count = count.ok_or(code::INVALID)?;
-        for &first in addresses {
-            let memory = &self.loan.admit(self.stream, request.epoch).ok_or(code::STALE)?.memory;
-            let fits = first.offset_in_segment() + count * PAGE_SIZE <= SEGMENT_SIZE;
-            memory.page(first).filter(|_| fits).ok_or(code::INVALID)?;
-            self.loan.pages_written.fetch_add(count as u64, Ordering::Relaxed);
-            memory.discard(first, count);
-        }
-        Ok(())
+    /// Fills `bytes` from the request's pages, starting `done` bytes into them.
+    fn copy_out(&self, done: usize, bytes: &mut [u8]) -> Verdict<()> {
+        self.access(done, |_, slices| {
+            slices.iter().fold(0, |filled, slice| filled + slice.copy_to(&mut bytes[filled..]));
+        })
     }
 
-    fn write(&self, request: &Header, addresses: &[Address], pages: &[PageBuf]) -> Result<(), u32> {
-        let memory = &self.loan.admit(self.stream, request.epoch).ok_or(code::STALE)?.memory;
-        self.loan.pages_written.fetch_add(addresses.len() as u64, Ordering::Relaxed);
-        let mut hole = 0;
-        for (index, address) in addresses.iter().enumerate() {
-            let target = memory.page(*address).ok_or(code::INVALID)?;
-            if !request.is_zero(index) {
-                target.copy_from(&pages[index]);
-                continue;
+    /// Copies `bytes` to the request's pages, starting `done` bytes into them.
+    fn copy_in(&self, done: usize, mut bytes: &[u8]) -> Verdict<()> {
+        self.access(done, |_, slices| {
+            for slice in slices {
+                slice.copy_from(bytes);
+                bytes = bytes.get(slice.len()..).unwrap_or_default();
             }
-            hole += 1;
-            let next = addresses.get(index + 1).filter(|next| next.follows(*address));
-            if next.is_none() || !request.is_zero(index + 1) {
-                memory.discard(addresses[index + 1 - hole], std::mem::take(&mut hole));
+        })
+    }
+
+    /// Returns the bytes that a call on the socket has transferred. If the socket was not ready,
+    /// that is none, after a wait for `event`.
+    fn progress(&self, outcome: io::Result<usize>, event: PollFlags) -> Result<usize, WireError> {
+        match outcome {
+            Ok(0) => Err(WireError::Closed),
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                let mut socket = [PollFd::new(self.stream.socket().as_fd(), event)];
+                match ppoll(&mut socket, Some(self.timeout.into()), None) {
+                    Ok(0) => Err(WireError::Silent),
+                    _ => Ok(0),
+                }
+            }
+            outcome => Ok(outcome?),
+        }
+    }
+
+    fn fetch(&self, request: &Header, pages: &mut [PageBuf]) -> Result<Verdict<()>, WireError> {
+        let verdict = self.copy_out(0, pages.as_flattened_mut());
+        if verdict.is_ok() {
+            send_pages(&**self.stream, request, pages)?;
+        }
+        Ok(verdict)
+    }
+
+    fn read(&self, buffer: &mut [PageBuf]) -> Result<Verdict<()>, WireError> {
+        let (header, buffer) = (Header::new(code::OK, 0, self.epoch), buffer.as_flattened_mut());
+        let (header, socket) = (header.as_bytes(), self.stream.socket().as_fd());
+        let mut sent = 0;
+        while sent < header.len() + self.size {
+            let (head, done) =
+                (header.get(sent..).unwrap_or_default(), sent.saturating_sub(header.len()));
+            let step = if self.stream.is_plain() {
+                self.access(done, |_, slices| try_send(socket, head, slices))
+            } else {
+                let bytes = &mut buffer[..(self.size - done).min(MAX_FETCH * PAGE_SIZE)];
+                self.copy_out(done, bytes).map(|()| send_parts(&**self.stream, [head, bytes]))
+            };
+            match step {
+                Ok(outcome) => sent += self.progress(outcome, PollFlags::POLLOUT)?,
+                Err(refusal) if sent == 0 => return Ok(Err(refusal)),
+                // The header has promised pages that the client may no longer have.
+                Err(_) => return Err(WireError::Closed),
             }
         }
+        Ok(Ok(()))
+    }
+
+    fn write(&mut self, buffer: &mut [PageBuf]) -> Result<Verdict<()>, WireError> {
+        let prepare =
+            |memory: &Memory| self.runs.iter().for_each(|it| memory.prepare_for_write(*it));
+        let (mut verdict, mut done) = (self.access(0, |memory, _| prepare(memory)), 0);
+        while done < self.size {
+            let (left, ahead) = (self.size - done, self.input.buffer().len());
+            if verdict.is_err() {
+                // The pages must be passed over, to reach the next request.
+                let size = io::copy(&mut (&mut self.input).take(left as u64), &mut io::sink())?;
+                return if size == left as u64 { Ok(verdict) } else { Err(WireError::Closed) };
+            } else if ahead > 0 {
+                verdict = self.copy_in(done, &self.input.buffer()[..ahead.min(left)]);
+                self.input.consume(ahead.min(left));
+                done += ahead.min(left);
+            } else if self.stream.is_plain() {
+                let socket = self.stream.socket().as_fd();
+                match self.access(done, |_, slices| try_receive(socket, slices)) {
+                    Ok(outcome) => done += self.progress(outcome, PollFlags::POLLIN)?,
+                    Err(refusal) => verdict = Err(refusal),
+                }
+            } else {
+                let bytes = &mut buffer.as_flattened_mut()[..left.min(MAX_FETCH * PAGE_SIZE)];
+                self.input.get_mut().read_exact(bytes)?;
+                verdict = self.copy_in(done, bytes);
+                done += bytes.len();
+            }
+        }
+        Ok(verdict)
+    }
+
+    fn discard(&self) -> Verdict<()> {
+        self.access(0, |memory, _| self.runs.iter().for_each(|run| memory.discard(*run)))
+    }
+
+    /// Takes the request's bid, and makes the winner the epoch of the reply.
+    fn claim(&mut self, version: u64) -> Verdict<()> {
+        self.epoch = self.loan.claim(self.stream, self.epoch, version).ok_or(code::STALE)?;
         Ok(())
     }
 }

@@ -6,11 +6,11 @@ use zerocopy::IntoBytes;
 
 use super::*;
 use crate::identity::{Key, random};
-use crate::link::{BulkLink, RdmaBulk, RdmaEnd};
+use crate::link::{BulkLink, Carrier, Pacer, RdmaBulk, RdmaEnd};
 use crate::net::{Stream, Tls};
-use crate::protocol::{Address, Answer, Header, Opening, code};
+use crate::protocol::{Address, Answer, Header, Opening, Run, code};
 use crate::{
-    BrickClient, Channel, Epoch, Health, Lease, LeaseId, LeaseSettings, PAGE_SIZE, Page, PageBuf,
+    BrickClient, Channel, Epoch, Health, Lease, LeaseId, LeaseSettings, PAGE_SIZE, Page,
     SEGMENT_SIZE,
 };
 
@@ -102,23 +102,24 @@ impl<'a> Borrower<'a> {
     }
 
     fn attach(&self, key: Key, client: u64) -> Result<Stream> {
-        let (brick, lease, channel) = (self.brick.ledger.id, self.lease, Channel::Bulk);
+        let (brick, lease, channel) = (self.brick.ledger.id, self.lease, Channel::Control);
         let attach = Opening::Attach { brick, lease, key, client, channel, queue: None };
         self.brick.client().ask(&attach).map(|(_, stream)| stream)
     }
 
     fn link(&self, client: u64) -> BulkLink {
-        BulkLink::new(self.attach(self.key, client).unwrap(), Shaping::default())
+        BulkLink::plain(self.attach(self.key, client).unwrap())
     }
 }
 
 fn read(link: &mut BulkLink, epoch: Epoch, address: Address) -> Option<u8> {
     let mut pages = [[9; PAGE_SIZE]];
-    link.read(epoch, &[address], &mut pages).ok().map(|_| pages[0][0])
+    link.read(epoch, &mut [(address, &mut pages)]).ok().map(|_| pages[0][0])
 }
 
 fn write(link: &mut BulkLink, epoch: Epoch, address: Address, byte: u8) -> bool {
-    link.write(epoch, &[(address, Some(&[byte; PAGE_SIZE]))]).is_ok()
+    let started = link.start_write(epoch, &[(address, &[[byte; PAGE_SIZE]])]);
+    started.and_then(|_| link.await_acknowledgements()).is_ok()
 }
 
 #[test]
@@ -137,7 +138,7 @@ pub(crate) fn a_queue_pair_reaches_no_other_lease(brick: &Brick) {
     let open = |borrower: &Borrower| {
         let end = RdmaEnd::new(RdmaChoice::default().resolve(None).unwrap(), TIMEOUT).unwrap();
         let Borrower { lease, key, epoch, .. } = *borrower;
-        let (channel, queue) = (Channel::Demand, Some((end.address(), epoch)));
+        let (channel, queue) = (Channel::Control, Some((end.address(), epoch)));
         let attach =
             Opening::Attach { brick: brick.ledger.id, lease, key, client: 1, channel, queue };
         let (Answer::Attached(answer), stream) = brick.client().ask(&attach).unwrap() else {
@@ -149,7 +150,8 @@ pub(crate) fn a_queue_pair_reaches_no_other_lease(brick: &Brick) {
     let (end, mut window, stream) = open(&ours);
     window.segments.extend(open(&theirs).1.segments);
     let rdma = RdmaBulk::new(end.connect(Some(window)).unwrap());
-    let mut link = BulkLink::new(stream, Shaping::default()).with_rdma(Some(rdma));
+    let pacer = Arc::new(Pacer::new(Shaping::default()).into());
+    let mut link = BulkLink::new(stream, Carrier::Rdma(rdma.into()), pacer);
     assert_eq!(read(&mut link, ours.epoch, ours.page), Some(0));
     assert_eq!(read(&mut link, ours.epoch, theirs.page), None);
 }
@@ -192,8 +194,9 @@ fn a_write_in_flight_does_not_land_after_a_hand_over_or_a_reconnection() {
         let brick = Brick::on_loopback(1);
         let owner = Borrower::new(&brick);
         let mut slow = &owner.attach(owner.key, 1).unwrap();
-        let header = Header::new(code::WRITE, 1, 0, owner.epoch);
-        slow.write_all(&[header.as_bytes(), owner.page.as_bytes(), &[1; 100]].concat()).unwrap();
+        let header = Header::new(code::WRITE, 1, owner.epoch);
+        let run = Run { first: owner.page, pages: 1 };
+        slow.write_all(&[header.as_bytes(), run.as_bytes(), &[1; 100]].concat()).unwrap();
 
         let mut next = owner.link(if hand_over { 2 } else { 1 });
         let epoch = if hand_over { owner.epoch.successor() } else { owner.epoch };
@@ -209,11 +212,54 @@ fn a_write_in_flight_does_not_land_after_a_hand_over_or_a_reconnection() {
 fn discarded_pages_take_no_room() {
     let brick = Brick::on_loopback(1);
     let lease = reserve(&[&brick], 1).unwrap();
-    let write = |page: Option<&PageBuf>| lease.write((0..100).map(|index| (Page(index), page)));
-    write(Some(&[1; PAGE_SIZE])).unwrap();
-    assert_eq!(brick.status().leases[0].resident_bytes, 100 * PAGE_SIZE as u64);
-    assert!(write(None).unwrap() < PAGE_SIZE);
+    // A whole extent, which the brick may keep as a huge page, and a part of the next.
+    lease.write(&[(Page(512), &vec![[1; PAGE_SIZE]; 612])], &[]).unwrap();
+    assert_eq!(brick.status().leases[0].resident_bytes, 612 * PAGE_SIZE as u64);
+    assert!(lease.write(&[], &[0..100, 512..1124]).unwrap() < PAGE_SIZE);
     assert_eq!(brick.status().leases[0].resident_bytes, 0);
+}
+
+#[test]
+fn all_connections_of_a_client_end_with_its_control_connection() {
+    for is_replaced in [true, false] {
+        let brick = Brick::on_loopback(1);
+        let owner = Borrower::new(&brick);
+        let Borrower { lease, key, epoch, page, .. } = owner;
+        let (id, channel) = (brick.ledger.id, Channel::Bulk);
+        let attach = Opening::Attach { brick: id, lease, key, client: 1, channel, queue: None };
+        assert!(brick.client().ask(&attach).is_err());
+        let control = owner.link(1);
+        let mut bulk = BulkLink::plain(brick.client().ask(&attach).unwrap().1);
+        assert!(write(&mut bulk, epoch, page, 1));
+        if is_replaced {
+            let _successor = owner.link(1);
+            assert!(!write(&mut bulk, epoch, page, 2));
+        } else {
+            drop(control);
+            eventually("the other has ended", || !write(&mut bulk, epoch, page, 2));
+        }
+    }
+}
+
+#[test]
+fn a_read_in_flight_ends_at_a_hand_over_and_shows_nothing_of_the_new_owner() {
+    let brick = Brick::on_loopback(1);
+    let old = Borrower::new(&brick);
+    let (mut slow, mut next) = (&old.attach(old.key, 1).unwrap(), old.link(2));
+    // Far more than the sockets' buffers hold, so the brick is in the middle of one of them.
+    let (run, requests) = (Run { first: old.page, pages: 512 }, 32);
+    let request = [Header::new(code::READ, 1, old.epoch).as_bytes(), run.as_bytes()].concat();
+    slow.write_all(&request.repeat(requests)).unwrap();
+    assert_eq!(Header::read(&mut slow).unwrap().code, code::OK);
+
+    let epoch = next.claim(old.epoch.successor(), 0).unwrap();
+    next.start_write(epoch, &[(old.page, &vec![[0xee; PAGE_SIZE]; 512])]).unwrap();
+    next.await_acknowledgements().unwrap();
+    slow.shut(std::net::Shutdown::Write);
+    let mut received = Vec::new();
+    let _ = std::io::Read::read_to_end(&mut slow, &mut received);
+    assert!(received.len() < requests * 512 * PAGE_SIZE);
+    assert!(!received.windows(32).any(|bytes| bytes == [0xee; 32]));
 }
 
 #[test]

@@ -105,6 +105,6 @@ impl Lease {
     /// Makes every page zeros. It is for a lease that is mapped; a pager has its own `discard`.
     pub fn wipe(&self) -> Result<()> {
         let pages = |(index, _)| index * SEGMENT_PAGES..(index + 1) * SEGMENT_PAGES;
-        self.table().reserved().map(pages).try_for_each(|pages| self.discard(&[pages]))
+        self.table().reserved().map(pages).try_for_each(|pages| self.write(&[], &[pages]).map(drop))
     }
 }

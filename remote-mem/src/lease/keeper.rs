@@ -6,12 +6,14 @@ use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
+use parking_lot::Mutex;
+
 use super::BrickClient;
 use super::roster::{Charge, Roster};
 use super::ticket::Lender;
 use crate::link::{
-    BulkLink, Demand, DemandLink, LinkError, Pacer, Port, RdmaBulk, RdmaDemand, RdmaEnd,
-    SharedLink, StreamLink,
+    BulkLink, Carrier, Demand, DemandLink, LinkError, Links, Pacer, Port, RdmaBulk, RdmaDemand,
+    RdmaEnd, SharedLink, SharedMemory, StreamLink,
 };
 use crate::net::{Endpoint, Stream};
 use crate::protocol::{Answer, Attached, Opening, Refusal};
@@ -37,7 +39,8 @@ impl Keeper {
         let (Lender { id: brick, key, .. }, client) = (self.lender.clone(), self.client());
         let (stream, choice) = (client.connect()?, &self.roster.settings.rdma);
         let open = || RdmaEnd::new(choice.resolve_for(stream.socket())?, client.timeout);
-        let end = matches!(client.url, Endpoint::Rdma(_)).then(open).transpose()?;
+        let has_queue = matches!(client.url, Endpoint::Rdma(_)) && channel != Channel::Control;
+        let end = has_queue.then(open).transpose()?;
         let queue = end.as_ref().map(|end| (end.address(), *self.roster.epoch.lock()));
         let lease = self.roster.view.read().ticket.id;
         let attach =
@@ -49,24 +52,55 @@ impl Keeper {
         Ok((stream, answer, end))
     }
 
-    pub(super) fn connect(&self) -> Result<()> {
+    fn demand_link(&self) -> Result<Demand> {
         let (stream, answer, end) = self.attach(Channel::Demand)?;
         let wire = |error| self.client().wire(error);
         let link: Box<dyn DemandLink> = match end {
             Some(end) => Box::new(RdmaDemand::new(end, stream)),
-            None if answer.shared && matches!(self.lender.url, Endpoint::Unix(_)) => {
-                Box::new(SharedLink::new(stream.into_socket()).map_err(wire)?)
+            None if self.shares(&answer) => {
+                Box::new(SharedLink::new(SharedMemory::receive(stream.socket()).map_err(wire)?))
             }
             None => Box::new(StreamLink::new(stream).map_err(wire)?),
         };
-        self.port.connect(Demand { link, pacer: Pacer::new(answer.shaping) }, || {
-            let (stream, answer, end) = self.attach(Channel::Bulk)?;
-            // A write to a silent peer waits twice: it first returns with the part that was buffered.
-            stream.socket().set_write_timeout(Some(self.roster.patience() / 2)).map_err(wire)?;
-            let mut link = BulkLink::new(stream, answer.shaping).with_rdma(end.map(RdmaBulk::new));
-            // Before anyone else has the link, whose request would be refused and end it.
-            let asserted = self.assert_ownership(&mut link);
-            asserted.map(|()| link).map_err(|error| self.client().wire(io::Error::other(error)))
+        Ok(Demand { link, pacer: Pacer::new(answer.shaping) })
+    }
+
+    fn bulk_link(&self, pacer: &Arc<Mutex<Pacer>>) -> Result<BulkLink> {
+        let (stream, answer, end) = self.attach(Channel::Bulk)?;
+        let wire = |error| self.client().wire(error);
+        // A write to a silent peer waits twice: it first returns with the part that was buffered.
+        stream.socket().set_write_timeout(Some(self.roster.patience() / 2)).map_err(wire)?;
+        let carrier = match end {
+            Some(end) => Carrier::Rdma(RdmaBulk::new(end).into()),
+            None if self.shares(&answer) => {
+                Carrier::Shared(SharedMemory::receive(stream.socket()).map_err(wire)?)
+            }
+            None => Carrier::Socket,
+        };
+        Ok(BulkLink::new(stream, carrier, pacer.clone()))
+    }
+
+    /// Whether the descriptor of the lease's memory follows `answer`.
+    fn shares(&self, answer: &Attached) -> bool {
+        answer.shared && matches!(self.lender.url, Endpoint::Unix(_))
+    }
+
+    pub(super) fn connect(&self) -> Result<()> {
+        self.port.connect(|| {
+            let (stream, answer, _) = self.attach(Channel::Control)?;
+            let mut control = BulkLink::plain(stream);
+            // Before any other link exists, whose requests would otherwise be refused.
+            self.assert_ownership(&mut control)
+                .map_err(|error| self.client().wire(io::Error::other(error)))?;
+            let (workers, pacer) =
+                (self.roster.workers, Arc::new(Pacer::new(answer.shaping).into()));
+            Ok(Links {
+                control: Some(control),
+                demand: (0..workers.faults).map(|_| self.demand_link()).collect::<Result<_>>()?,
+                bulk: (0..workers.links())
+                    .map(|_| self.bulk_link(&pacer))
+                    .collect::<Result<_>>()?,
+            })
         })
     }
 
@@ -100,7 +134,7 @@ impl Keeper {
             if !self.port.is_sound() {
                 self.roster.raise_alarm();
             }
-            let heartbeat = || self.port.request(|link| self.assert_ownership(link));
+            let heartbeat = || self.port.control(|link| self.assert_ownership(link));
             match if broken { self.connect() } else { heartbeat() } {
                 Ok(()) | Err(Error::Unavailable(_)) => {}
                 Err(Error::Refused { cause: Refusal::Other(cause), .. }) => {

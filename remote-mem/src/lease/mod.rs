@@ -25,19 +25,17 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use nix::sys::eventfd::{EfdFlags, EventFd};
-
 pub use client::BrickClient;
 use keeper::Keeper;
 pub(crate) use repair::Unfinished;
 pub(crate) use roster::Charge;
 use roster::{Roster, View};
-pub(crate) use ticket::MAX_BRICKS;
 pub use ticket::{MAX_REPLICAS, Ticket};
 
 use crate::identity::random;
-use crate::link::Port;
+use crate::link::{Doorbell, Port};
 use crate::net::{Endpoint, Tls};
+use crate::workers::Workers;
 use crate::{Epoch, Error, LeaseId, RdmaChoice, Result};
 
 /// Whether remote pages can be had.
@@ -75,6 +73,9 @@ pub struct LeaseSettings {
     pub timeout: Duration,
     /// The copies of each segment of a new lease, each on another brick.
     pub replicas: usize,
+    /// The threads that may use the memory at once, such as a VM's vCPUs. A pager's workers and
+    /// their connections grow with this, as far as the host has cores.
+    pub threads: usize,
     /// The port for `rdma://` bricks.
     pub rdma: RdmaChoice,
     /// For every brick but those on Unix sockets. With RDMA, it covers only the set-up.
@@ -87,6 +88,7 @@ impl Default for LeaseSettings {
             name: String::new(),
             timeout: Duration::from_secs(10),
             replicas: 1,
+            threads: 1,
             rdma: RdmaChoice::default(),
             tls: None,
         }
@@ -98,7 +100,8 @@ impl LeaseSettings {
         BrickClient::new(url.clone(), self.timeout).with_tls(self.tls.clone())
     }
 
-    fn failover(&self) -> Duration {
+    /// How long a brick may be silent before a replica is used in its place.
+    pub(crate) fn failover(&self) -> Duration {
         self.timeout / 20
     }
 }
@@ -161,11 +164,13 @@ impl Lease {
     }
 
     fn connect(ticket: Ticket, settings: LeaseSettings) -> Result<Self> {
-        let doorbell = EventFd::from_flags(EfdFlags::EFD_NONBLOCK | EfdFlags::EFD_CLOEXEC);
+        let workers = Workers::for_threads(settings.threads);
+        let doorbell = Doorbell::new(workers.faults);
         let nothing = View { ticket: Ticket::new(ticket.id, &[], 1, 0).into(), ports: Vec::new() };
         let roster = Roster {
             settings,
             process: random(),
+            workers,
             doorbell: doorbell.map_err(Error::system("make an eventfd"))?.into(),
             epoch: ticket.epoch.into(),
             charge: Charge::Nothing.into(),
@@ -266,7 +271,7 @@ impl Lease {
         let view = self.roster.view();
         let (mut ports, version) = (view.live().map(|(_, port)| port), view.ticket.version);
         let decider = ports.next().ok_or(Error::Invalid("the lease has no brick"))?;
-        let won = decider.request(|link| {
+        let won = decider.control(|link| {
             let won = link.claim(bid, version)? == bid;
             if won {
                 *self.roster.epoch.lock() = bid;
@@ -275,7 +280,7 @@ impl Lease {
             Ok(won)
         })?;
         // A brick that fails here takes no request of ours until its keeper has fenced it.
-        ports.filter(|_| won).for_each(|port| drop(port.request(|link| link.claim(bid, version))));
+        ports.filter(|_| won).for_each(|port| drop(port.control(|link| link.claim(bid, version))));
         Ok(won)
     }
 
@@ -319,8 +324,11 @@ impl Lease {
         self.roster.patience()
     }
 
-    /// Wakes the fault thread.
-    pub(crate) fn doorbell(&self) -> &Arc<EventFd> {
+    pub(crate) fn workers(&self) -> Workers {
+        self.roster.workers
+    }
+
+    pub(crate) fn doorbell(&self) -> &Arc<Doorbell> {
         &self.roster.doorbell
     }
 

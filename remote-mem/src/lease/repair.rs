@@ -10,7 +10,7 @@ use super::ticket::{Replica, check_wishes};
 use super::{Lease, Ticket};
 use crate::identity::BrickId;
 use crate::net::Endpoint;
-use crate::page::SEGMENT_PAGES;
+use crate::page::{self, SEGMENT_PAGES};
 use crate::{Error, Page, PageBuf, Result};
 
 /// A replica that gets every write, but may lack what was written before it was added.
@@ -116,7 +116,7 @@ impl Lease {
         let Ticket { epoch, version, .. } = ticket;
         let others = view.live().filter(|(lender, port)| lender.id != brick && port.is_sound());
         let recorded = others.filter(|(_, port)| {
-            port.request(|link| link.claim(epoch, version)).is_ok_and(|owner| owner == epoch)
+            port.control(|link| link.claim(epoch, version)).is_ok_and(|owner| owner == epoch)
         });
         let witnesses: Vec<_> = recorded.map(|(lender, _)| lender.id).collect();
         let dropped = ticket.can_spare(brick, copies, |other| witnesses.contains(&other));
@@ -203,24 +203,24 @@ impl Lease {
         next.map(|(index, replica)| Unfinished { index, replica })
     }
 
-    /// Copies up to a batch of `pages` to `target`. No write to them may be under way.
+    /// Copies `pages`, which fit in one request, to `target`. No write to them may be under way.
     pub(crate) fn copy(
         &self,
         target: &Unfinished,
         pages: &[Page],
         buffer: &mut [PageBuf],
     ) -> Result<()> {
-        let (view, buffer) = (self.roster.view(), &mut buffer[..pages.len()]);
+        let view = self.roster.view();
         if !view.ticket.segments[target.index].iter().any(|replica| target.is(replica)) {
             return Err(Error::Unavailable("the replica has been dropped".into()));
         }
-        self.read_once(pages, buffer)?;
-        let writes: Vec<_> = pages
-            .iter()
-            .zip(&*buffer)
-            .map(|(page, contents)| (target.replica.address(*page), Some(contents)))
-            .collect();
-        view.port(target.replica.brick).request(|link| link.write(self.epoch(), &writes)).map(drop)
+        let mut pieces = page::pieces(pages, buffer);
+        self.read_once(&mut pieces)?;
+        let writes = pieces.iter().map(|(first, pages)| (target.replica.address(*first), &**pages));
+        view.port(target.replica.brick).bulk()?.request(|link| {
+            link.start_write(self.epoch(), &Vec::from_iter(writes))?;
+            link.await_acknowledgements()
+        })
     }
 
     /// Notes that `target` has been sent every page that is stored.

@@ -3,14 +3,14 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use nix::sys::eventfd::EventFd;
 use parking_lot::{Condvar, Mutex, RwLock};
 
 use super::ticket::{Lender, Replica};
 use super::{Health, LeaseSettings, Ticket};
 use crate::identity::BrickId;
-use crate::link::Port;
+use crate::link::{Doorbell, Port};
 use crate::protocol::Address;
+use crate::workers::Workers;
 use crate::{Epoch, Page};
 
 /// What this process may do to the table.
@@ -28,8 +28,9 @@ pub(super) struct Roster {
     pub(super) settings: LeaseSettings,
     /// Tells this process's connections from those of another that holds the same ticket.
     pub(super) process: u64,
-    /// Wakes the fault thread.
-    pub(super) doorbell: Arc<EventFd>,
+    /// The threads that use each brick's links.
+    pub(super) workers: Workers,
+    pub(super) doorbell: Arc<Doorbell>,
     /// It outranks the one in the table.
     pub(super) epoch: Mutex<Epoch>,
     /// Held throughout each change to the table, with its I/O.
@@ -92,7 +93,7 @@ impl Roster {
             .chain(&view.ports)
             .filter(|port| !in_use(port))
             .for_each(|port| port.close());
-        let _ = self.doorbell.write(1);
+        self.doorbell.ring_all();
         new
     }
 }

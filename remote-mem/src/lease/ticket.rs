@@ -10,7 +10,7 @@ use crate::page::SEGMENT_PAGES;
 use crate::protocol::Address;
 use crate::{Epoch, Error, LeaseId, Page, Result};
 
-pub(crate) const MAX_BRICKS: usize = 256;
+pub(super) const MAX_BRICKS: usize = 256;
 /// The most copies that a segment can have.
 pub const MAX_REPLICAS: usize = 8;
 

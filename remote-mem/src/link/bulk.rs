@@ -1,31 +1,63 @@
-//! Batched reads and writes, and bids for the epoch.
+//! Reads, writes and discards of many pages, and bids for the epoch.
 
+use std::sync::Arc;
 use std::time::Instant;
 
+use parking_lot::Mutex;
 use zerocopy::IntoBytes;
 
-use super::{LinkError, Pacer, RdmaBulk, Shaping, accepted};
+use super::{LinkError, Pacer, RdmaBulk, SharedMemory, accepted};
 use crate::net::Stream;
-use crate::protocol::{Address, Header, MAX_BATCH, MAX_RUN, code, send_parts};
+use crate::protocol::{Address, Header, Run, code, receive_parts, send_parts};
 use crate::{Epoch, PAGE_SIZE, PageBuf};
 
 /// Requests that may be sent before a reply is read. Their replies must fit the socket's buffer.
 const PIPELINE: usize = 16;
 
+/// What carries a link's pages.
+pub(crate) enum Carrier {
+    Socket,
+    /// Pages are read from the brick's memory, and written through the socket.
+    Shared(SharedMemory),
+    Rdma(Box<RdmaBulk>),
+}
+
 pub(crate) struct BulkLink {
     stream: Stream,
-    pacer: Pacer,
-    /// What carries the pages, if not the socket.
-    rdma: Option<RdmaBulk>,
+    carrier: Carrier,
+    /// All bulk links to one brick share its emulated bandwidth.
+    pacer: Arc<Mutex<Pacer>>,
+    /// Requests whose replies have not been read.
+    unacknowledged: usize,
+    /// When the emulated link lets the last of them end.
+    due: Instant,
+}
+
+fn runs<P: AsRef<[PageBuf]>>(pieces: &[(Address, P)]) -> Vec<Run> {
+    let mut runs = Vec::<Run>::new();
+    for (first, pages) in pieces.iter().map(|(first, pages)| (*first, pages.as_ref().len())) {
+        match runs.last_mut() {
+            Some(last) if last.first.0 + last.pages == first.0 && first.offset_in_segment() > 0 => {
+                last.pages += pages;
+            }
+            _ => runs.push(Run { first, pages }),
+        }
+    }
+    runs
+}
+
+fn addresses(runs: &[Run]) -> Vec<Address> {
+    runs.iter().flat_map(|run| run.first.0..run.first.0 + run.pages).map(Address).collect()
 }
 
 impl BulkLink {
-    pub(crate) fn new(stream: Stream, shaping: Shaping) -> Self {
-        Self { stream, pacer: Pacer::new(shaping), rdma: None }
+    pub(crate) fn new(stream: Stream, carrier: Carrier, pacer: Arc<Mutex<Pacer>>) -> Self {
+        Self { stream, carrier, pacer, unacknowledged: 0, due: Instant::now() }
     }
 
-    pub(crate) fn with_rdma(self, rdma: Option<RdmaBulk>) -> Self {
-        Self { rdma, ..self }
+    /// A link that uses only its socket, at its own speed.
+    pub(crate) fn plain(stream: Stream) -> Self {
+        Self::new(stream, Carrier::Socket, Arc::new(Pacer::new(Default::default()).into()))
     }
 
     fn reply(&mut self) -> Result<Header, LinkError> {
@@ -34,107 +66,99 @@ impl BulkLink {
 
     /// Bids for the lease with a table of this `version`, and returns the epoch that holds afterwards.
     pub(crate) fn claim(&mut self, bid: Epoch, version: u64) -> Result<Epoch, LinkError> {
-        send_parts(&self.stream, [Header::new(code::CLAIM, 0, version, bid).as_bytes()])?;
+        send_parts(&self.stream, [Header::claim(bid, version).as_bytes()])?;
         Ok(self.reply()?.epoch)
     }
 
-    /// Reads one batch, and returns the bytes that crossed the link.
+    /// Books the pages of `runs` on the emulated link, and returns their size with their request's.
+    fn schedule(&mut self, runs: &[Run]) -> usize {
+        let pages: usize = runs.iter().map(|run| run.pages).sum();
+        let bytes = pages * PAGE_SIZE + size_of_val(runs) + 2 * size_of::<Header>();
+        self.due = self.pacer.lock().schedule(Instant::now(), bytes);
+        bytes
+    }
+
+    /// Fills `pieces`, which are [`crate::protocol::MAX_TRANSFER`] pages at most, each from its
+    /// address on. Returns the bytes that crossed the link.
     pub(crate) fn read(
         &mut self,
         epoch: Epoch,
-        addresses: &[Address],
-        pages: &mut [PageBuf],
+        pieces: &mut [(Address, &mut [PageBuf])],
     ) -> Result<usize, LinkError> {
-        let start = Instant::now();
-        let bytes = match &mut self.rdma {
-            Some(rdma) => rdma.read(addresses, pages).map(|()| size_of_val(pages))?,
-            None => self.ask_for(epoch, addresses, pages)?,
-        };
-        Pacer::wait_until(self.pacer.schedule(start, bytes));
-        Ok(bytes)
-    }
-
-    fn ask_for(
-        &mut self,
-        epoch: Epoch,
-        addresses: &[Address],
-        pages: &mut [PageBuf],
-    ) -> Result<usize, LinkError> {
-        let request = Header::new(code::READ, addresses.len(), 0, epoch);
-        let mut bytes = send_parts(&self.stream, [request.as_bytes(), addresses.as_bytes()])?;
-        let reply = self.reply()?;
-        reply.read_pages(&mut &self.stream, pages)?;
-        for (index, page) in pages.iter_mut().enumerate() {
-            if reply.is_zero(index) { page.fill(0) } else { bytes += PAGE_SIZE }
-        }
-        Ok(bytes + size_of::<Header>())
-    }
-
-    /// Writes pages, or with `None` discards them. Returns the bytes that crossed the link, once
-    /// the brick has acknowledged them all.
-    pub(crate) fn write(
-        &mut self,
-        epoch: Epoch,
-        writes: &[(Address, Option<&PageBuf>)],
-    ) -> Result<usize, LinkError> {
-        let start = Instant::now();
-        let bytes = if let Some(rdma) = &mut self.rdma {
-            let pages: Vec<_> = writes.iter().filter_map(|&(at, page)| Some((at, page?))).collect();
-            pages.chunks(MAX_BATCH).try_for_each(|batch| rdma.write(batch))?;
-            let discards: Vec<_> =
-                writes.iter().copied().filter(|(_, page)| page.is_none()).collect();
-            pages.len() * PAGE_SIZE + self.send(epoch, &discards)?
-        } else {
-            self.send(epoch, writes)?
-        };
-        Pacer::wait_until(self.pacer.schedule(start, bytes));
-        Ok(bytes)
-    }
-
-    /// Discards runs of so many pages. Each request is for a batch of short ones, or for one long one.
-    pub(crate) fn discard(
-        &mut self,
-        epoch: Epoch,
-        runs: &mut [(usize, Address)],
-    ) -> Result<(), LinkError> {
-        runs.sort_by_key(|(count, _)| *count);
-        let alike = runs.chunk_by(|a, b| a.0 == b.0);
-        let batches = Vec::from_iter(
-            alike.flat_map(|runs| runs.chunks((MAX_RUN / runs[0].0).min(MAX_BATCH))),
-        );
-        for window in batches.chunks(PIPELINE) {
-            for batch in window {
-                let header = Header::new(code::DISCARD, batch.len(), batch[0].0 as u64, epoch);
-                let addresses = Vec::from_iter(batch.iter().map(|(_, address)| *address));
-                send_parts(&self.stream, [header.as_bytes(), addresses.as_bytes()])?;
+        let runs = runs(pieces);
+        let bytes = self.schedule(&runs);
+        match &mut self.carrier {
+            Carrier::Socket => {
+                let request = Header::new(code::READ, runs.len(), epoch);
+                send_parts(&self.stream, [request.as_bytes(), runs.as_bytes()])?;
+                self.reply()?;
+                let parts = pieces.iter_mut().map(|(_, pages)| pages.as_flattened_mut());
+                receive_parts(&self.stream, parts)?;
             }
-            window.iter().try_for_each(|_| self.reply().map(drop))?;
+            Carrier::Shared(memory) => {
+                pieces
+                    .iter_mut()
+                    .try_for_each(|(first, pages)| memory.read(epoch, *first, pages))?;
+            }
+            Carrier::Rdma(rdma) => {
+                rdma.read(
+                    &addresses(&runs),
+                    pieces.iter_mut().flat_map(|(_, pages)| &mut **pages),
+                )?;
+            }
         }
+        Pacer::wait_until(self.due);
+        Ok(bytes)
+    }
+
+    /// Sends `pieces`, which are as for [`Self::read`], and returns the bytes that cross the link.
+    /// The brick may not have them until [`Self::await_acknowledgements`] returns.
+    pub(crate) fn start_write(
+        &mut self,
+        epoch: Epoch,
+        pieces: &[(Address, &[PageBuf])],
+    ) -> Result<usize, LinkError> {
+        let runs = runs(pieces);
+        let bytes = self.schedule(&runs);
+        if let Carrier::Rdma(rdma) = &mut self.carrier {
+            rdma.write(&addresses(&runs), pieces.iter().flat_map(|(_, pages)| *pages))?;
+        } else {
+            let pages = pieces.iter().map(|(_, pages)| pages.as_flattened());
+            self.send(Header::new(code::WRITE, runs.len(), epoch), &runs, pages)?;
+        }
+        Ok(bytes)
+    }
+
+    /// Like [`Self::start_write`], but has the brick free `runs`.
+    pub(crate) fn start_discard(&mut self, epoch: Epoch, runs: &[Run]) -> Result<usize, LinkError> {
+        self.send(Header::new(code::DISCARD, runs.len(), epoch), runs, std::iter::empty())?;
+        Ok(size_of_val(runs) + 2 * size_of::<Header>())
+    }
+
+    fn send<'a>(
+        &mut self,
+        header: Header,
+        runs: &[Run],
+        pages: impl Iterator<Item = &'a [u8]>,
+    ) -> Result<(), LinkError> {
+        if self.unacknowledged == PIPELINE {
+            self.reply()?;
+            self.unacknowledged -= 1;
+        }
+        let mut parts = vec![header.as_bytes(), runs.as_bytes()];
+        pages.for_each(|pages| parts.push(pages));
+        send_parts(&self.stream, parts)?;
+        self.unacknowledged += 1;
         Ok(())
     }
 
-    fn send(
-        &mut self,
-        epoch: Epoch,
-        writes: &[(Address, Option<&PageBuf>)],
-    ) -> Result<usize, LinkError> {
-        let mut bytes = 0;
-        for window in writes.chunks(PIPELINE * MAX_BATCH) {
-            for batch in window.chunks(MAX_BATCH) {
-                let zeros = batch
-                    .iter()
-                    .rev()
-                    .fold(0, |bits, (_, page)| bits << 1 | u64::from(page.is_none()));
-                let header = Header::new(code::WRITE, batch.len(), zeros, epoch);
-                let addresses: Vec<_> = batch.iter().map(|(address, _)| *address).collect();
-                let pages = batch.iter().filter_map(|(_, page)| page.map(|page| &page[..]));
-                let parts = [header.as_bytes(), addresses.as_bytes()].into_iter().chain(pages);
-                bytes += send_parts(&self.stream, parts)? + size_of::<Header>();
-            }
-            for _ in window.chunks(MAX_BATCH) {
-                self.reply()?;
-            }
+    /// Returns once the brick has carried out every write and discard that has been started.
+    pub(crate) fn await_acknowledgements(&mut self) -> Result<(), LinkError> {
+        if let Carrier::Rdma(rdma) = &mut self.carrier {
+            rdma.flush()?;
         }
-        Ok(bytes)
+        (0..std::mem::take(&mut self.unacknowledged)).try_for_each(|_| self.reply().map(drop))?;
+        Pacer::wait_until(self.due);
+        Ok(())
     }
 }

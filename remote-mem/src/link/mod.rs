@@ -1,6 +1,7 @@
 //! The client's end of one connection to a place that holds pages.
 
 mod bulk;
+mod doorbell;
 mod port;
 mod rdma;
 mod shaping;
@@ -10,12 +11,13 @@ mod stream;
 use std::io;
 use std::os::fd::BorrowedFd;
 
-pub(crate) use bulk::BulkLink;
-pub(crate) use port::{Demand, Port};
+pub(crate) use bulk::{BulkLink, Carrier};
+pub(crate) use doorbell::Doorbell;
+pub(crate) use port::{Demand, Generation, Links, Port};
 pub(crate) use rdma::{RdmaBulk, RdmaDemand, RdmaEnd};
 pub(crate) use shaping::Pacer;
 pub use shaping::Shaping;
-pub(crate) use shared::{SharedLink, receive_file};
+pub(crate) use shared::{SharedLink, SharedMemory, receive_file};
 pub(crate) use stream::StreamLink;
 
 use crate::net::WireError;
@@ -53,7 +55,7 @@ fn accepted(reply: Header) -> Result<Header, LinkError> {
     }
 }
 
-/// Fetches pages for the fault thread, so it never blocks, and allocates only for TLS.
+/// Fetches pages for a fault thread, so it never blocks.
 pub(crate) trait DemandLink: Send {
     /// Asks for a batch of pages.
     fn request(&mut self, epoch: Epoch, addresses: &[Address]) -> Result<(), LinkError>;

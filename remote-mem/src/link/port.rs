@@ -1,18 +1,23 @@
-//! The two links to one place that holds pages, and how they are faring.
+//! The links to one place that holds pages, and how they are faring.
 //!
 //! Whoever uses a link reports its failure here. Whoever can make connections puts new ones here.
+//! The links fail and are replaced together. A write that has timed out on one of them could still
+//! land, so none may carry another until the brick has ended them all.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use nix::sys::eventfd::EventFd;
 use parking_lot::{Condvar, Mutex};
 
-use super::{BulkLink, DemandLink, LinkError, Pacer};
+use super::{BulkLink, DemandLink, Doorbell, LinkError, Pacer};
 use crate::{Error, Health, Result};
 
 /// An answer that is so late counts as a stall, long before the link is given up.
 const LATE: Duration = Duration::from_millis(1500);
+
+/// Counts the times that a port's links have been given up. Only a current link's failure counts.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) struct Generation(u64);
 
 /// A demand link, and the shaping that its user applies.
 pub(crate) struct Demand {
@@ -20,28 +25,76 @@ pub(crate) struct Demand {
     pub(crate) pacer: Pacer,
 }
 
+/// One set of links.
+pub(crate) struct Links {
+    /// `None` for the source of a migration, which takes no bids.
+    pub(crate) control: Option<BulkLink>,
+    /// One for each fault thread that is to use the port.
+    pub(crate) demand: Vec<Demand>,
+    pub(crate) bulk: Vec<BulkLink>,
+}
+
 pub(crate) struct Port {
     /// How messages call the place.
     name: String,
-    /// Held across I/O, so never taken by the fault thread.
-    bulk: Mutex<Option<BulkLink>>,
+    /// Held across I/O, so never taken by a fault thread.
+    control: Mutex<Option<(Generation, BulkLink)>>,
     state: Mutex<State>,
     broken: Condvar,
-    /// Tells the fault thread of a new demand link.
-    doorbell: Arc<EventFd>,
+    /// Signalled when a bulk link comes back, or when all are given up.
+    returned: Condvar,
+    /// Tells the fault threads of new demand links.
+    doorbell: Arc<Doorbell>,
 }
 
 #[derive(Default)]
 struct State {
-    new_demand: Option<Demand>,
+    generation: Generation,
+    new_demand: Vec<Option<Demand>>,
+    idle: Vec<BulkLink>,
     /// Why the links need replacing, if they do.
     failure: Option<String>,
     /// Why new links would not help.
     loss: Option<String>,
     /// Since when there has been either.
     unsound_since: Option<Instant>,
+    /// Whether the control link shows if the peer is late. Its heartbeats take no time, whereas a
+    /// transfer on a slow link may rightly take long.
+    has_heartbeat: bool,
+    /// When the request began that is under way on that link, or else on the one bulk link.
     waiting_since: Option<Instant>,
     closed: bool,
+}
+
+/// The use of one bulk link. Dropping it gives the link back, unless that has failed.
+pub(crate) struct BulkGuard<'a> {
+    port: &'a Port,
+    generation: Generation,
+    link: Option<BulkLink>,
+    is_timed: bool,
+}
+
+impl BulkGuard<'_> {
+    pub(crate) fn request<T>(
+        &mut self,
+        request: impl FnOnce(&mut BulkLink) -> std::result::Result<T, LinkError>,
+    ) -> Result<T> {
+        let link = self.link.as_mut().ok_or_else(|| self.port.unavailable())?;
+        let result = if self.is_timed { self.port.timed(|| request(link)) } else { request(link) };
+        result
+            .map_err(|error| self.port.report(self.generation, &error))
+            .inspect_err(|_| self.link = None)
+    }
+}
+
+impl Drop for BulkGuard<'_> {
+    fn drop(&mut self) {
+        let mut state = self.port.state.lock();
+        if state.generation == self.generation {
+            state.idle.extend(self.link.take());
+            self.port.returned.notify_one();
+        }
+    }
 }
 
 impl State {
@@ -52,11 +105,12 @@ impl State {
 }
 
 impl Port {
-    pub(crate) fn new(name: String, doorbell: Arc<EventFd>) -> Self {
+    pub(crate) fn new(name: String, doorbell: Arc<Doorbell>) -> Self {
         let mut state =
             State { failure: Some(format!("{name} is not connected")), ..State::default() };
         state.note_soundness();
-        Self { name, bulk: Mutex::new(None), state: state.into(), broken: Condvar::new(), doorbell }
+        let (control, broken, returned) = Default::default();
+        Self { name, control, state: state.into(), broken, returned, doorbell }
     }
 
     pub(crate) fn health(&self) -> Health {
@@ -78,26 +132,44 @@ impl Port {
         self.state.lock().unsound_since.is_some_and(|since| since.elapsed() >= time)
     }
 
-    /// Says that it is unsound through no fault of its own, if it is. It gets time to be mended.
+    /// Gives an unsound port more time to be mended, because its brick is not to blame.
     pub(crate) fn excuse(&self) {
         self.state.lock().unsound_since.iter_mut().for_each(|since| *since = Instant::now() + LATE);
     }
 
-    /// Runs `request` on the bulk link. It fails at once while there is none.
-    pub(crate) fn request<T>(
+    fn timed<T>(&self, request: impl FnOnce() -> T) -> T {
+        self.state.lock().waiting_since = Some(Instant::now());
+        let result = request();
+        self.state.lock().waiting_since = None;
+        result
+    }
+
+    /// Reports that a link of `generation` has failed, and returns the error for its user.
+    fn report(&self, generation: Generation, error: &LinkError) -> Error {
+        self.fail(generation, error);
+        self.unavailable()
+    }
+
+    /// Runs `request` on the control link. It fails at once while there is none.
+    pub(crate) fn control<T>(
         &self,
         request: impl FnOnce(&mut BulkLink) -> std::result::Result<T, LinkError>,
     ) -> Result<T> {
-        let mut bulk = self.bulk.lock();
-        let Some(link) = bulk.as_mut() else { return Err(self.unavailable()) };
-        self.state.lock().waiting_since = Some(Instant::now());
-        let result = request(link);
-        self.state.lock().waiting_since = None;
-        result.map_err(|error| {
-            *bulk = None;
-            self.fail(&error);
-            self.unavailable()
-        })
+        let mut control = self.control.lock();
+        let Some((generation, link)) = control.as_mut() else { return Err(self.unavailable()) };
+        let result = self.timed(|| request(link)).map_err(|error| self.report(*generation, &error));
+        result.inspect_err(|_| *control = None)
+    }
+
+    /// Waits for a bulk link to be free. It fails at once while the links need replacing.
+    pub(crate) fn bulk(&self) -> Result<BulkGuard<'_>> {
+        let mut state = self.state.lock();
+        self.returned.wait_while(&mut state, |it| it.failure.is_none() && it.idle.is_empty());
+        let (generation, link, is_timed) =
+            (state.generation, state.idle.pop(), !state.has_heartbeat);
+        drop(state);
+        let link = Some(link.ok_or_else(|| self.unavailable())?);
+        Ok(BulkGuard { port: self, generation, link, is_timed })
     }
 
     fn unavailable(&self) -> Error {
@@ -106,18 +178,35 @@ impl Port {
         Error::Unavailable(cause.unwrap_or_else(|| format!("{} is not connected", self.name)))
     }
 
-    pub(crate) fn fail(&self, error: &LinkError) {
-        self.set_failure(format!("{}: {error}", self.name));
-        if matches!(error, LinkError::Outdated) {
+    /// Gives all links up, because one of `generation` has failed.
+    pub(crate) fn fail(&self, generation: Generation, error: &LinkError) {
+        if self.give_up(Some(generation), format!("{}: {error}", self.name))
+            && matches!(error, LinkError::Outdated)
+        {
             self.excuse();
         }
-        self.broken.notify_all();
     }
 
     pub(crate) fn set_failure(&self, cause: String) {
+        self.give_up(None, cause);
+    }
+
+    /// Gives the links up, unless a `generation` is named and has been given up already.
+    fn give_up(&self, generation: Option<Generation>, cause: String) -> bool {
         let mut state = self.state.lock();
+        if generation.is_some_and(|generation| generation != state.generation) {
+            return false;
+        }
+        state.generation.0 += 1;
         state.failure = Some(cause);
         state.note_soundness();
+        let closed_without_the_lock =
+            (std::mem::take(&mut state.idle), std::mem::take(&mut state.new_demand));
+        drop(state);
+        drop(closed_without_the_lock);
+        self.broken.notify_all();
+        self.returned.notify_all();
+        true
     }
 
     pub(crate) fn set_loss(&self, cause: Option<String>) {
@@ -137,26 +226,28 @@ impl Port {
         state.failure.is_some()
     }
 
-    /// Replaces the links. `attach` makes the bulk one while no request can be sent, because the
-    /// brick then ends the old one.
-    pub(crate) fn connect(
-        &self,
-        demand: Demand,
-        attach: impl FnOnce() -> Result<BulkLink>,
-    ) -> Result<()> {
-        let mut bulk = self.bulk.lock();
-        *bulk = None;
-        *bulk = Some(attach()?);
+    /// Replaces the links with those that `attach` makes. No bid can be sent meanwhile.
+    pub(crate) fn connect(&self, attach: impl FnOnce() -> Result<Links>) -> Result<()> {
+        let mut control = self.control.lock();
+        *control = None;
+        let links = attach()?;
         let mut state = self.state.lock();
-        (state.new_demand, state.failure) = (Some(demand), None);
+        state.generation.0 += 1;
+        state.has_heartbeat = links.control.is_some();
+        *control = links.control.map(|link| (state.generation, link));
+        state.new_demand = links.demand.into_iter().map(Some).collect();
+        (state.idle, state.failure) = (links.bulk, None);
         state.note_soundness();
-        let _ = self.doorbell.write(1);
+        drop(state);
+        self.returned.notify_all();
+        self.doorbell.ring_all();
         Ok(())
     }
 
-    /// Hands the fault thread the newest demand link, once.
-    pub(crate) fn take_demand(&self) -> Option<Demand> {
-        self.state.lock().new_demand.take()
+    /// Hands a fault `thread` its newest demand link, once.
+    pub(crate) fn take_demand(&self, thread: usize) -> Option<(Generation, Demand)> {
+        let mut state = self.state.lock();
+        Some((state.generation, state.new_demand.get_mut(thread)?.take()?))
     }
 
     /// Tells whoever keeps the port connected to stop.

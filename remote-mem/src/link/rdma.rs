@@ -15,7 +15,7 @@ use super::{DemandLink, LinkError, MAX_IN_FLIGHT};
 use crate::identity::SegmentId;
 use crate::net::{Stream, WireError};
 use crate::patience::Patience;
-use crate::protocol::{Address, MAX_BATCH, Window};
+use crate::protocol::{Address, Window};
 use crate::sys::verbs::{Direction, Domain, Queue, QueueAddress, Registration, Remote, Transfer};
 use crate::{Epoch, PAGE_SIZE, PageBuf, RdmaError, RdmaPort};
 
@@ -145,18 +145,31 @@ impl DemandLink for RdmaDemand {
     }
 }
 
+/// The pages in each half of a bulk link's buffer, whose last page takes the reads that flush.
+/// One half is copied while the NIC works on the other.
+const HALF: usize = (MAX_IN_FLIGHT - 1) / 2;
+
 pub(crate) struct RdmaBulk {
     end: RdmaEnd,
     patience: Patience,
+    /// Transfers since the start. They complete in the order in which they were posted.
+    posted: usize,
+    completed: usize,
+    /// The half to use next, and for each half the value of `posted` after its last use.
+    half: usize,
+    busy_until: [usize; 2],
+    /// A page that has been written since the last flush, if any has.
+    unflushed: Option<Address>,
 }
 
-/// One transfer for each run of `addresses` that is in one piece on the brick.
+/// One transfer for each run of `addresses`, whose pages are in the buffer from `slot` on.
 fn runs(
     direction: Direction,
+    slot: usize,
     addresses: &[Address],
 ) -> impl Iterator<Item = (Direction, usize, Address, usize)> + Clone {
-    let runs = addresses.chunk_by(|a, b| b.follows(*a));
-    runs.scan(0, move |slot, run| {
+    let runs = addresses.chunk_by(|a, b| a.0 + 1 == b.0 && a.segment() == b.segment());
+    runs.scan(slot, move |slot, run| {
         *slot += run.len();
         Some((direction, *slot - run.len(), run[0], run.len() * PAGE_SIZE))
     })
@@ -164,41 +177,80 @@ fn runs(
 
 impl RdmaBulk {
     pub(crate) fn new(end: RdmaEnd) -> Self {
-        Self { end, patience: Patience::new() }
+        let patience = Patience::new();
+        Self {
+            end,
+            patience,
+            posted: 0,
+            completed: 0,
+            half: 0,
+            busy_until: [0; 2],
+            unflushed: None,
+        }
     }
 
-    /// Reads one batch.
-    pub(super) fn read(
-        &mut self,
-        addresses: &[Address],
-        pages: &mut [PageBuf],
-    ) -> Result<(), LinkError> {
-        let posted = self.end.post(runs(Direction::Read, addresses))?;
-        self.wait(posted)?;
-        (0..).zip(pages).for_each(|(slot, page)| _ = self.end.slot(slot).copy_to(page));
+    /// Starts the transfers of `addresses` through the next half of the buffer, which is free.
+    fn start(&mut self, direction: Direction, addresses: &[Address]) -> Result<(), LinkError> {
+        self.posted += self.end.post(runs(direction, self.half * HALF, addresses))?;
+        self.busy_until[self.half] = self.posted;
+        self.half ^= 1;
         Ok(())
     }
 
-    /// Writes one batch, which is not empty.
-    pub(super) fn write(&mut self, writes: &[(Address, &PageBuf)]) -> Result<(), LinkError> {
-        let addresses: Vec<_> = writes.iter().map(|(address, _)| *address).collect();
-        (0..).zip(writes).for_each(|(slot, (_, page))| self.end.slot(slot).copy_from(*page));
-        // A write completes once the brick's NIC has it. A read behind it completes only once it is
-        // in the brick's memory, where a read on another queue pair finds it.
-        let flush = (Direction::Read, MAX_BATCH, addresses[0], 8);
-        let posted = self.end.post(runs(Direction::Write, &addresses).chain([flush]))?;
-        self.wait(posted)
+    /// Reads `pages`, each from its address. No write may be unflushed.
+    pub(super) fn read<'a>(
+        &mut self,
+        addresses: &[Address],
+        mut pages: impl Iterator<Item = &'a mut PageBuf>,
+    ) -> Result<(), LinkError> {
+        let (mut half, mut batches) = (self.half, addresses.chunks(HALF));
+        batches.by_ref().take(2).try_for_each(|batch| self.start(Direction::Read, batch))?;
+        for _ in addresses.chunks(HALF) {
+            self.wait(self.busy_until[half])?;
+            for (slot, page) in (half * HALF..(half + 1) * HALF).zip(&mut pages) {
+                self.end.slot(slot).copy_to(page);
+            }
+            batches.next().map_or(Ok(()), |batch| self.start(Direction::Read, batch))?;
+            half ^= 1;
+        }
+        Ok(())
     }
 
-    fn wait(&mut self, mut outstanding: usize) -> Result<(), LinkError> {
+    /// Starts to write `pages`, each to its address. [`Self::flush`] must follow.
+    pub(super) fn write<'a>(
+        &mut self,
+        addresses: &[Address],
+        mut pages: impl Iterator<Item = &'a PageBuf>,
+    ) -> Result<(), LinkError> {
+        for batch in addresses.chunks(HALF) {
+            self.wait(self.busy_until[self.half])?;
+            let slots = (self.half * HALF..).take(batch.len());
+            slots.zip(&mut pages).for_each(|(slot, page)| self.end.slot(slot).copy_from(page));
+            self.start(Direction::Write, batch)?;
+            self.unflushed = Some(batch[0]);
+        }
+        Ok(())
+    }
+
+    /// Waits until all writes are in the brick's memory, where a read on another queue pair finds
+    /// them. A write completes as soon as the brick's NIC has it, but a read behind it does not.
+    pub(super) fn flush(&mut self) -> Result<(), LinkError> {
+        if let Some(address) = self.unflushed.take() {
+            self.posted += self.end.post([(Direction::Read, 2 * HALF, address, 8)].into_iter())?;
+        }
+        self.wait(self.posted)
+    }
+
+    /// Waits until so many transfers have `completed`.
+    fn wait(&mut self, completed: usize) -> Result<(), LinkError> {
         let (queue, deadline) = (&self.end.queue, Instant::now() + self.end.timeout);
         self.patience.worked();
         let mut armed = false;
         loop {
-            while let completed @ 1.. = queue.poll()? {
-                outstanding = outstanding.saturating_sub(completed);
+            while let more @ 1.. = queue.poll()? {
+                self.completed += more;
             }
-            if outstanding == 0 {
+            if self.completed >= completed {
                 return Ok(());
             }
             let left = deadline.checked_duration_since(Instant::now()).ok_or(WireError::Silent)?;

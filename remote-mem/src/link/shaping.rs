@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 pub struct Shaping {
     /// Added to the round trip of every request for pages. At most [`Self::MAX_LATENCY`] counts.
     pub latency: Duration,
-    /// Bytes a second on each connection, if limited.
+    /// Bytes a second for each client's faults, and as many for its bulk transfers, if limited.
     pub bandwidth: Option<NonZeroU64>,
 }
 

@@ -1,4 +1,4 @@
-//! Demand fetches from the emulated brick, straight out of its memory.
+//! Reads from the emulated brick, straight out of its memory.
 
 use std::fs::File;
 use std::io;
@@ -16,10 +16,15 @@ use crate::net::Socket;
 use crate::protocol::Address;
 use crate::{Epoch, PAGE_SIZE, PageBuf};
 
-pub(crate) struct SharedLink {
+/// A lease's memory on a brick of this host.
+pub(crate) struct SharedMemory {
     /// Read with `pread`: a mapping would cost page tables, and count as this process's memory.
     file: Arc<File>,
     owner: MmapRegion,
+}
+
+pub(crate) struct SharedLink {
+    memory: SharedMemory,
     page: Box<PageBuf>,
 }
 
@@ -31,12 +36,33 @@ pub(crate) fn receive_file(socket: Socket) -> io::Result<File> {
     Ok(file.filter(can_be_mapped).ok_or(io::ErrorKind::InvalidData)?)
 }
 
-impl SharedLink {
-    pub(crate) fn new(socket: Socket) -> io::Result<Self> {
-        let file = Arc::new(receive_file(socket)?);
+impl SharedMemory {
+    /// Takes the descriptor that the brick sends on `socket`.
+    pub(crate) fn receive(socket: &Socket) -> io::Result<Self> {
+        let file = Arc::new(receive_file(socket.try_clone()?)?);
         let start = Some(FileOffset::from_arc(file.clone(), 0));
         let owner = MmapRegion::build(start, PAGE_SIZE, libc::PROT_READ, libc::MAP_SHARED);
-        Ok(Self { file, owner: owner.map_err(io::Error::other)?, page: Box::new([0; PAGE_SIZE]) })
+        Ok(Self { file, owner: owner.map_err(io::Error::other)? })
+    }
+
+    pub(super) fn read(
+        &self,
+        epoch: Epoch,
+        first: Address,
+        pages: &mut [PageBuf],
+    ) -> Result<(), LinkError> {
+        self.file.read_exact_at(pages.as_flattened_mut(), first.offset_in_file())?;
+        // The brick names a new owner before anything of ours is overwritten or freed. So if we
+        // are the owner after the copy, the copy is right.
+        fence(Ordering::Acquire);
+        let owner = self.owner.get_atomic_ref::<AtomicU64>(0).expect("a page is aligned");
+        if owner.load(Ordering::Relaxed) == epoch.nonce { Ok(()) } else { Err(LinkError::Stale) }
+    }
+}
+
+impl SharedLink {
+    pub(crate) fn new(memory: SharedMemory) -> Self {
+        Self { memory, page: Box::new([0; PAGE_SIZE]) }
     }
 }
 
@@ -46,14 +72,7 @@ impl DemandLink for SharedLink {
     }
 
     fn receive(&mut self, epoch: Epoch, address: Address) -> Result<Option<&PageBuf>, LinkError> {
-        self.file.read_exact_at(&mut *self.page, address.offset_in_file())?;
-        // The brick names a new owner before anything of ours is overwritten or freed. So if we
-        // are the owner after the copy, the copy is right.
-        fence(Ordering::Acquire);
-        let owner = self.owner.get_atomic_ref::<AtomicU64>(0).expect("a page is aligned");
-        if owner.load(Ordering::Relaxed) != epoch.nonce {
-            return Err(LinkError::Stale);
-        }
+        self.memory.read(epoch, address, std::slice::from_mut(&mut self.page))?;
         Ok(Some(&self.page))
     }
 

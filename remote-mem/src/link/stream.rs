@@ -7,7 +7,7 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use super::{DemandLink, LinkError, accepted};
 use crate::net::{Stream, WireError};
-use crate::protocol::{Address, Header, code, send_parts};
+use crate::protocol::{Address, Header, MAX_FETCH, Run, code, send_parts};
 use crate::{Epoch, PAGE_SIZE, PageBuf};
 
 const REPLY: usize = size_of::<Header>() + PAGE_SIZE;
@@ -29,8 +29,11 @@ impl StreamLink {
 
 impl DemandLink for StreamLink {
     fn request(&mut self, epoch: Epoch, addresses: &[Address]) -> Result<(), LinkError> {
-        let header = Header::new(code::FETCH, addresses.len(), 0, epoch);
-        send_parts(&self.stream, [header.as_bytes(), addresses.as_bytes()])?;
+        for batch in addresses.chunks(MAX_FETCH) {
+            let runs = Vec::from_iter(batch.iter().map(|&first| Run { first, pages: 1 }));
+            let header = Header::new(code::FETCH, runs.len(), epoch);
+            send_parts(&self.stream, [header.as_bytes(), runs.as_bytes()])?;
+        }
         Ok(())
     }
 
@@ -73,7 +76,7 @@ mod tests {
         let ((ours, mut theirs), epoch) =
             (Socket::pair(Domain::UNIX, Type::STREAM, None).unwrap(), Epoch::first());
         let mut link = StreamLink::new(ours.into()).unwrap();
-        let reply = [Header::new(code::OK, 1, 0, epoch).as_bytes(), &[7; PAGE_SIZE]].concat();
+        let reply = [Header::new(code::OK, 0, epoch).as_bytes(), &[7; PAGE_SIZE]].concat();
         theirs.write_all(&reply.repeat(2)).unwrap();
         for must_wait in [false, true] {
             assert_eq!(link.receive(epoch, Address(0)).unwrap(), Some(&[7; PAGE_SIZE]));

@@ -1,6 +1,6 @@
 //! One connection, with or without TLS.
 
-use std::io::{self, IoSlice, Read, Write};
+use std::io::{self, IoSlice, IoSliceMut, Read, Write};
 use std::net::Shutdown;
 use std::time::Duration;
 
@@ -46,6 +46,11 @@ impl Stream {
         &self.socket
     }
 
+    /// Whether its bytes go to the socket as they are, with no TLS.
+    pub(crate) fn is_plain(&self) -> bool {
+        self.cipher.is_none()
+    }
+
     /// The socket of a stream that has no TLS.
     pub fn into_socket(self) -> Socket {
         assert!(self.cipher.is_none(), "its bytes would be sent in clear");
@@ -68,6 +73,13 @@ impl Read for &Stream {
         match &self.cipher {
             Some(cipher) => cipher.read(&self.socket, buffer),
             None => (&self.socket).read(buffer),
+        }
+    }
+
+    fn read_vectored(&mut self, parts: &mut [IoSliceMut]) -> io::Result<usize> {
+        match (&self.cipher, parts.iter_mut().find(|part| !part.is_empty())) {
+            (Some(cipher), Some(first)) => cipher.read(&self.socket, first),
+            _ => (&self.socket).read_vectored(parts),
         }
     }
 }

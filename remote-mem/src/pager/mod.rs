@@ -2,52 +2,61 @@
 //!
 //! | Module | Job |
 //! |---|---|
-//! | `table` | The state of every page; it decides, and does no I/O |
-//! | `policy`, `prefetch`, `wear` | What to evict, to fetch ahead, and to clean; pure as well |
+//! | `table` | The state of every page and extent; it decides, and does no I/O |
+//! | `policy`, `read_ahead`, `density` | What to evict, to fetch ahead, and to fetch whole; pure as well |
+//! | `backoff`, `miss_curve`, `sizing` | When to clean, what a larger cache would save, and how large to be; pure too |
 //! | `cache` | The region and the table, kept in step |
-//! | `faults`, `lane` | The fault thread |
-//! | `writer`, `evictor` | All writes to bricks, and the thread that makes most of them |
-//! | `mender` | The thread that sheds bricks and builds replicas |
-//! | `departure`, `arrival` | Handing the memory to another process |
+//! | `faults`, `fetch_queue` | The threads that read faults and fetch single pages |
+//! | `fetcher`, `evictor` | The threads that bring extents in, and that make room |
+//! | `writeback`, `digest` | All changes to stored copies, and how changed pages are found |
+//! | `sampler`, `cleaner`, `repair` | The threads that find the working set, clean, and build replicas |
+//! | `migration_source`, `migration_target` | Handing the memory to another process |
 
-mod arrival;
+mod backoff;
 mod cache;
-mod departure;
+mod cleaner;
+mod density;
+mod digest;
 mod evictor;
 mod faults;
-mod lane;
-mod mender;
+mod fetch_queue;
+mod fetcher;
+mod migration_source;
+mod migration_target;
+mod miss_curve;
 mod policy;
-mod prefetch;
+mod read_ahead;
+mod repair;
+mod sampler;
+mod sizing;
 mod statistics;
 mod table;
 #[cfg(test)]
 pub(crate) mod tests;
-mod wear;
-mod writer;
+mod writeback;
 
-use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::sync::mpsc::SyncSender;
 use std::thread::JoinHandle;
 
-use parking_lot::Mutex;
-
-use cache::Cache;
-pub use departure::{Changes, Departure, HotPages, serve_pages};
+use cache::{Cache, Role};
+use cleaner::Cleaner;
 use evictor::Evictor;
 use faults::FaultHandler;
-use mender::Mender;
+use fetcher::Fetcher;
+pub use migration_source::{Changes, HotPages, MigrationSource, WriteLog, serve_pages};
 pub use policy::{Admission, Policy, Replacement};
+use repair::ReplicaRepair;
+use sampler::Sampler;
 pub use statistics::{Fault, Statistics};
-use writer::Writer;
 
+use crate::extent::Extent;
 use crate::lease::Charge;
 use crate::page::SEGMENT_PAGES;
-use crate::sys::Uffd;
-use crate::{Error, Health, Lease, Page, PageBuf, PageSet, Region, Result};
+use crate::sys::{Staging, Uffd};
+use crate::{Error, Health, Lease, PAGE_SIZE, Page, PageBuf, Region, Result};
 
 const MIN_CACHE: usize = 1 << 20;
 
@@ -57,33 +66,31 @@ const MIN_CACHE: usize = 1 << 20;
 pub struct PagerSettings {
     /// Bytes of local RAM for cached pages and their bookkeeping.
     pub cache: usize,
-    /// Cleaning starts above so many dirty bytes. It needs a [`WriteLog`].
+    /// If set, the cache shrinks below that for as long as threads wait for it during less than this
+    /// share of the time, which is above 0 and at most 1.
+    pub max_stall: Option<f64>,
+    /// Changed pages are written back in the background once there are more than so many bytes.
     pub max_dirty: usize,
     /// What to evict.
     pub policy: Policy,
-    /// Whether to fetch ahead of scans.
+    /// Whether to fetch ahead of scans, and to cache memory that is used densely in whole extents.
+    /// Without it, only the pages that are missed are fetched.
     pub prefetch: bool,
 }
 
 impl PagerSettings {
     /// A cache of `cache` bytes, with prefetching and without cleaning.
     pub fn new(cache: usize) -> Self {
-        Self { cache, max_dirty: usize::MAX, policy: Policy::default(), prefetch: true }
+        let policy = Policy::default();
+        Self { cache, max_stall: None, max_dirty: usize::MAX, policy, prefetch: true }
     }
 
     fn validate(&self) -> Result<()> {
+        if self.max_stall.is_some_and(|share| !(share > 0.0 && share <= 1.0)) {
+            return Err(Error::Invalid("a limit on stalls must be above 0 and at most 1"));
+        }
         if self.cache < MIN_CACHE { Err(Error::CacheTooSmall(self.cache)) } else { Ok(()) }
     }
-}
-
-/// Tells a pager which pages have been written, so that it need not read them all to find out.
-pub trait WriteLog: Send {
-    /// Adds to `written` every page that has been written since it was last added. It may add a
-    /// page again and again until that page is rearmed.
-    fn collect(&self, written: &mut PageSet) -> io::Result<()>;
-
-    /// Forgets the writes to `pages` that came before this call.
-    fn rearm(&self, pages: &PageSet) -> io::Result<()>;
 }
 
 /// Serves the faults of a [`Region`] from a [`Lease`].
@@ -92,8 +99,7 @@ pub trait WriteLog: Send {
 /// holds after the pager is dropped too.
 pub struct Pager {
     cache: Arc<Cache>,
-    writer: Arc<Mutex<Writer>>,
-    fault_thread: Option<JoinHandle<()>>,
+    fault_threads: Vec<JoinHandle<()>>,
 }
 
 impl Pager {
@@ -116,41 +122,69 @@ impl Pager {
         {
             return Err(Error::Invalid("the lease is not the size of the region"));
         }
-        region.keep_pages_apart();
         region.adopt(uffd)?;
+        region.prepare_for_paging();
         region.watch()?;
         Self::launch(region, lease, settings)
     }
 
     fn launch(region: Arc<Region>, lease: Lease, settings: PagerSettings) -> Result<Self> {
         let mut pager = Self::without_threads(region, lease, settings)?;
+        pager.start_fault_threads(pager.lease().workers().faults)?;
+        // The others are not joined: they may be waiting for a silent brick, and touch nothing that
+        // they do not own.
+        for _ in 0..pager.lease().workers().fetchers {
+            pager.spawn("fetcher", |cache, staging| Fetcher::new(cache, staging).run())?;
+        }
+        for _ in 0..pager.lease().workers().evictors {
+            pager.spawn("evictor", |cache, staging| Evictor::new(cache, staging).run())?;
+        }
+        pager.spawn("sampler", |cache, staging| Sampler::new(cache, staging).run())?;
         let cache = pager.cache.clone();
-        pager.fault_thread = Some(crate::spawn("faults", move || FaultHandler::new(&cache).run())?);
-        // Not joined: they may be waiting for a silent brick, and touch nothing that they do not own.
-        let (cache, writer) = (pager.cache.clone(), pager.writer.clone());
-        crate::spawn("evictor", move || Evictor::new(&cache, &writer).run())?;
-        let (cache, writer) = (pager.cache.clone(), pager.writer.clone());
-        crate::spawn("mender", move || Mender::new(&cache, &writer).run())?;
+        crate::spawn("cleaner", move || Cleaner::new(&cache).run())?;
+        let cache = pager.cache.clone();
+        crate::spawn("replica-repair", move || ReplicaRepair::new(&cache).run())?;
         Ok(pager)
     }
 
     fn without_threads(region: Arc<Region>, lease: Lease, settings: PagerSettings) -> Result<Self> {
         settings.validate()?;
-        let cache = Arc::new(Cache::new(region, lease, settings));
-        Ok(Self { writer: Arc::new(Writer::new(cache.clone())?.into()), cache, fault_thread: None })
+        Ok(Self { cache: Cache::new(region, lease, settings)?.into(), fault_threads: Vec::new() })
     }
 
-    /// Lets a pager that has joined a lease evict and mend, now that it owns it.
+    fn start_fault_threads(&mut self, count: usize) -> Result<()> {
+        for thread in 0..count {
+            let serve =
+                move |cache: &Cache, staging| FaultHandler::new(cache, thread, staging).run();
+            let handle = self.spawn("faults", serve)?;
+            self.fault_threads.push(handle);
+        }
+        Ok(())
+    }
+
+    fn staging(&self) -> Result<Staging> {
+        Staging::new(self.cache.region.clone())
+    }
+
+    fn spawn(
+        &self,
+        name: &str,
+        work: impl FnOnce(&Cache, Staging) + Send + 'static,
+    ) -> Result<JoinHandle<()>> {
+        let (cache, staging) = (self.cache.clone(), self.staging()?);
+        crate::spawn(name, move || work(&cache, staging))
+    }
+
+    /// Lets a pager that has joined a lease evict and repair, now that it owns it.
     pub fn start_evicting(&self) {
         self.cache.lease.set_charge(Charge::Everything);
-        self.cache.state.lock().evicting = true;
-        self.cache.pressure.notify_one();
+        self.set_role(Role::Owner);
     }
 
-    /// Sets the log that cleaning and departures rely on. It must cover all writes to the region.
-    pub fn set_write_log(&self, log: Box<dyn WriteLog>) {
-        self.writer.lock().log = Some(log);
-        self.cache.pressure.notify_one();
+    fn set_role(&self, role: Role) {
+        let mut state = self.cache.state.lock();
+        state.role = if self.cache.is_stopping() { Role::Reader } else { role };
+        self.cache.announce(state);
     }
 
     /// The lease that it pages to.
@@ -167,9 +201,9 @@ impl Pager {
     pub fn configure(&self, settings: PagerSettings) -> Result<()> {
         settings.validate()?;
         let mut state = self.cache.state.lock();
-        state.apply(settings);
-        self.cache.announce(&mut state);
-        self.cache.pressure.notify_one();
+        state.settings = settings;
+        let size = settings.max_stall.map_or(settings.cache, |_| state.size.min(settings.cache));
+        self.cache.resize(state, size);
         Ok(())
     }
 
@@ -192,11 +226,22 @@ impl Pager {
     /// What it has done.
     pub fn statistics(&self) -> Statistics {
         let counted = self.cache.counters.read();
-        let table = &self.cache.state.lock().table;
+        let state = self.cache.state.lock();
+        let (counts, curve) = (state.table.counts(), state.table.miss_curve.clone());
+        let (resident, usage, all) =
+            (state.table.room.used(), state.usage, self.cache.region.pages());
+        let cache = state.size / PAGE_SIZE;
+        drop(state);
         Statistics {
-            resident: table.used(),
-            stored: table.stored().count(),
-            owed: table.owed().count(),
+            resident,
+            huge: counts.huge,
+            cache,
+            working_set: usage.working_set,
+            stall: usage.stall,
+            miss_curve: curve.points(cache, all),
+            dirty: counts.dirty,
+            stored: counts.stored,
+            pending: counts.pending,
             ..counted
         }
     }
@@ -210,7 +255,7 @@ impl Pager {
     /// The same for many `ranges`, which share their requests to the bricks.
     pub fn discard_all(&self, ranges: &[Range<usize>]) -> Result<()> {
         ranges.iter().try_for_each(|pages| self.check(pages.end))?;
-        self.writer.lock().discard(ranges)
+        self.cache.exclusive().discard(ranges)
     }
 
     fn pages_of(&self, index: usize) -> Range<usize> {
@@ -225,30 +270,33 @@ impl Pager {
             return Ok(());
         }
         self.cache.lease.occupy(index)?;
-        let forgotten = self.writer.lock().discard(&[self.pages_of(index)]);
+        let forgotten = self.cache.exclusive().discard(&[self.pages_of(index)]);
         forgotten.inspect_err(|_| drop(self.shrink(index)))
     }
 
     /// Gives the segment with this `index` back. Its pages can still be used, but take no memory on
     /// any brick: they turn to zeros whenever they are evicted.
     pub fn shrink(&self, index: usize) -> Result<()> {
-        let mut writer = self.writer.lock();
-        writer.forget(&[self.pages_of(index)])?;
+        let mut exclusive = self.cache.exclusive();
+        exclusive.make_zeros(&[self.pages_of(index)]);
         self.cache.lease.vacate(index)
     }
 
     /// Copies the pages from `first` on, wherever they are, without bringing any into the cache.
     pub fn read(&self, first: Page, contents: &mut [PageBuf]) -> Result<()> {
         self.check(first.index() + contents.len())?;
-        self.writer.lock().read(first, contents)
+        self.cache.exclusive().read(first, contents)
     }
 
     /// Sets the pages from `first` on, which must be unused, straight on their bricks.
-    pub fn preload(&self, first: Page, contents: &[PageBuf]) -> Result<()> {
+    pub fn preload(&self, first: Page, mut contents: &[PageBuf]) -> Result<()> {
         self.check(first.index() + contents.len())?;
-        let pages: Vec<_> = (first.index()..).take(contents.len()).map(Page::new).collect();
-        let _one_writer = self.writer.lock();
-        writer::store(&self.cache, &pages, contents).map(drop)
+        let pieces = Extent::split(first.index()..first.index() + contents.len());
+        let pieces = Vec::from_iter(pieces.map(|(extent, places)| {
+            (extent.page(places.start), contents.split_off(..places.len()).expect("they are there"))
+        }));
+        let _no_other_write = self.cache.exclusive();
+        writeback::store(&self.cache, &pieces).map(drop)
     }
 
     fn check(&self, end: usize) -> Result<()> {
@@ -266,9 +314,11 @@ impl Pager {
 
     fn stop(&self) {
         self.cache.stopping.store(true, Ordering::Relaxed);
-        self.cache.state.lock().evicting = false;
-        self.cache.pressure.notify_one();
-        let _ = self.cache.lease.doorbell().write(1);
+        self.set_role(Role::Reader);
+        for waiting in [&self.cache.pressure, &self.cache.orders, &self.cache.stopped] {
+            waiting.notify_all();
+        }
+        self.cache.lease.doorbell().ring_all();
         self.cache.lease.raise_alarm();
     }
 }
@@ -276,6 +326,6 @@ impl Pager {
 impl Drop for Pager {
     fn drop(&mut self) {
         self.stop();
-        self.fault_thread.take().map(JoinHandle::join);
+        self.fault_threads.drain(..).for_each(|thread| _ = thread.join());
     }
 }

@@ -15,13 +15,27 @@ use crate::Page;
 pub struct Statistics {
     /// Pages in the cache now.
     pub resident: usize,
-    /// Pages in the cache that may differ from their bricks, at the last survey.
+    /// Of those, the pages that are in huge pages.
+    pub huge: usize,
+    /// The size of the cache that is in force, which [`crate::PagerSettings::max_stall`] may lower.
+    pub cache: usize,
+    /// An estimate of the pages that have been used in the last five seconds, cached or not.
+    pub working_set: usize,
+    /// The share of the last five seconds in which any thread waited for the pager, from 0 to 1.
+    pub stall: f64,
+    /// All such time.
+    pub stalled: Duration,
+    /// For the cache in force and for larger ones, in ascending order: its size as a multiple of the
+    /// one in force, and the pages a second that it would fetch again after having evicted them. The
+    /// last is large enough for the whole region.
+    pub miss_curve: Vec<(f64, f64)>,
+    /// Pages in the cache that differed from their bricks when the cleaner last looked.
     pub dirty: usize,
     /// Pages of which the bricks hold a copy.
     pub stored: usize,
     /// Pages that the source of a migration has yet to deliver.
-    pub owed: usize,
-    /// Faults served.
+    pub pending: usize,
+    /// Faults served, but for those on pages that were in local RAM all along.
     pub faults: u64,
     /// Their mean time, from when the pager saw each until its page was mapped.
     pub fault_mean: Duration,
@@ -31,7 +45,7 @@ pub struct Statistics {
     pub fault_p99: Duration,
     /// The slowest.
     pub fault_max: Duration,
-    /// Pages that faults fetched, guesses included.
+    /// Pages fetched from bricks, read-ahead included.
     pub fetched: usize,
     /// Pages evicted.
     pub evicted: usize,
@@ -63,17 +77,46 @@ impl Counter {
         self.0.fetch_add(count, Ordering::Relaxed);
     }
 
-    pub(super) fn set(&self, count: usize) {
-        self.0.store(count, Ordering::Relaxed);
-    }
-
-    fn get(&self) -> usize {
+    pub(super) fn get(&self) -> usize {
         self.0.load(Ordering::Relaxed)
     }
 }
 
+/// The sampler's latest figures, as in [`Statistics`].
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Usage {
+    pub(super) working_set: usize,
+    pub(super) stall: f64,
+}
+
+/// Adds up the time in which any fault thread has a fault waiting.
+#[derive(Default)]
+pub(super) struct StallClock {
+    threads: usize,
+    since: Option<Instant>,
+    ended: Duration,
+}
+
+impl StallClock {
+    pub(super) fn begin(&mut self, now: Instant) {
+        self.threads += 1;
+        self.since.get_or_insert(now);
+    }
+
+    pub(super) fn end(&mut self, now: Instant) {
+        self.threads -= 1;
+        if self.threads == 0 {
+            (self.ended, self.since) = (self.total(now), None);
+        }
+    }
+
+    pub(super) fn total(&self, now: Instant) -> Duration {
+        self.ended + self.since.map_or(Duration::ZERO, |since| now.saturating_duration_since(since))
+    }
+}
+
 pub(super) struct Counters {
-    pub(super) dirty: Counter,
+    pub(super) stall: Mutex<StallClock>,
     pub(super) fetched: Counter,
     pub(super) evicted: Counter,
     pub(super) written: Counter,
@@ -86,8 +129,16 @@ pub(super) struct Counters {
 impl Counters {
     pub(super) fn new() -> Self {
         let faults = Histogram::new_with_max(1 << 46, 2).expect("the bounds are valid").into();
-        let [dirty, fetched, evicted, written, copied] = Default::default();
-        Self { dirty, fetched, evicted, written, copied, faults, trace: None.into() }
+        let [fetched, evicted, written, copied] = Default::default();
+        Self {
+            stall: Mutex::default(),
+            fetched,
+            evicted,
+            written,
+            copied,
+            faults,
+            trace: None.into(),
+        }
     }
 
     pub(super) fn set_trace(&self, trace: Option<SyncSender<Fault>>) {
@@ -105,7 +156,7 @@ impl Counters {
     pub(super) fn read(&self) -> Statistics {
         let faults = self.faults.lock().clone();
         Statistics {
-            dirty: self.dirty.get(),
+            stalled: self.stall.lock().total(Instant::now()),
             fetched: self.fetched.get(),
             evicted: self.evicted.get(),
             written: self.written.get(),

@@ -1,11 +1,15 @@
-use std::collections::BTreeSet;
+mod extents;
+mod migration;
+
 use std::sync::atomic::AtomicBool;
 use std::thread;
 
-use super::table::Phase;
+pub(crate) use extents::extents_follow_the_model;
+
+use super::table::{Limits, Phase};
 use super::*;
 use crate::brick::tests::eventually;
-use crate::{Brick, LeaseSettings, PAGE_SIZE, SEGMENT_SIZE};
+use crate::{Brick, LeaseSettings, SEGMENT_SIZE};
 
 const CACHE: usize = 1 << 20;
 /// More than the cache holds.
@@ -27,22 +31,25 @@ pub(crate) fn read(region: &Region, page: usize) -> u32 {
     value
 }
 
-fn lease(bricks: &[Brick], size: usize) -> Lease {
+fn lease(bricks: &[Brick], size: usize, threads: usize) -> Lease {
     let urls: Vec<_> = bricks.iter().map(Brick::url).collect();
-    Lease::reserve(
-        &urls,
-        size,
-        LeaseSettings { tls: bricks[0].lease_settings().tls, ..LeaseSettings::default() },
-    )
-    .unwrap()
+    Lease::reserve(&urls, size, LeaseSettings { threads, ..bricks[0].lease_settings() }).unwrap()
 }
 
 pub(crate) fn running(bricks: &[Brick], size: usize, uffd: Uffd) -> (Arc<Region>, Pager) {
+    running_on(lease(bricks, size, 1), size, CACHE, uffd)
+}
+
+fn running_on(lease: Lease, size: usize, cache: usize, uffd: Uffd) -> (Arc<Region>, Pager) {
     let region = Arc::new(Region::new(size).unwrap());
-    let settings = PagerSettings::new(CACHE);
-    let pager = Pager::over_bricks(region.clone(), lease(bricks, size), settings, uffd).unwrap();
+    let pager = Pager::over_bricks(region.clone(), lease, PagerSettings::new(cache), uffd).unwrap();
     pager.start_evicting();
     (region, pager)
+}
+
+/// A userfaultfd as this kernel has it, and one as Linux 6.1 does.
+fn both_kinds_of_uffd() -> [Uffd; 2] {
+    [Uffd::open().unwrap(), Uffd::open().unwrap().without_move()]
 }
 
 /// A pager whose threads' steps the test takes by itself.
@@ -57,7 +64,7 @@ impl Stepped {
         let (brick, region) = ([Brick::on_loopback(1)], Arc::new(Region::new(4 << 20).unwrap()));
         region.adopt(Uffd::open().unwrap()).unwrap();
         region.watch().unwrap();
-        let (lease, settings) = (lease(&brick, 4 << 20), PagerSettings::new(CACHE));
+        let (lease, settings) = (lease(&brick, 4 << 20, 1), PagerSettings::new(CACHE));
         let pager = Pager::without_threads(region.clone(), lease, settings).unwrap();
         pager.start_evicting();
         let [brick] = brick;
@@ -65,7 +72,11 @@ impl Stepped {
     }
 
     fn phase(&self, page: usize) -> Option<Phase> {
-        self.pager.cache.state.lock().table.phase(Page::new(page))
+        self.pager.cache.state.lock().table.holder(Page::new(page)).map(|(_, phase)| phase)
+    }
+
+    fn handler(&self) -> FaultHandler<'_> {
+        FaultHandler::new(&self.pager.cache, 0, self.pager.staging().unwrap())
     }
 
     /// Serves the faults of `access`, after `first` has had its turn with the handler.
@@ -85,13 +96,21 @@ impl Stepped {
 
     fn evict_all(&self) -> Result<()> {
         let capacity = |capacity| {
-            self.pager.cache.state.lock().table.configure(Policy::Fifo, capacity);
+            self.pager
+                .cache
+                .state
+                .lock()
+                .table
+                .configure(Policy::Fifo, Limits { capacity, ..Limits::default() });
         };
         capacity(0);
-        let mut evict = || self.pager.writer.lock().evict();
-        let result = std::iter::repeat_with(&mut evict).find(|any| !matches!(any, Ok(true)));
+        let mut evictor = Evictor::new(&self.pager.cache, self.pager.staging().unwrap());
+        let mut result = Ok(true);
+        while result.is_ok() && self.pager.statistics().resident > 0 {
+            result = evictor.step();
+        }
         capacity(100);
-        result.unwrap().map(drop)
+        result.map(drop)
     }
 }
 
@@ -155,7 +174,7 @@ fn memory_follows_the_model_over_both_transports_and_both_ways_to_evict() {
 
 #[test]
 fn no_write_is_lost_to_an_eviction_that_races_it() {
-    for uffd in [Uffd::open().unwrap(), Uffd::open().unwrap().without_move()] {
+    for uffd in both_kinds_of_uffd() {
         let bricks = [Brick::on_loopback(1)];
         let (region, pager) = running(&bricks, 8 << 20, uffd);
         pager.configure(PagerSettings { policy: Policy::Fifo, ..pager.settings() }).unwrap();
@@ -190,10 +209,8 @@ fn zero_and_unchanged_pages_are_not_sent() {
 fn the_neighbours_of_a_filled_page_still_fault() {
     let bricks = [Brick::on_loopback(1)];
     let region = Arc::new(Region::new(8 << 20).unwrap());
-    // What `always` means, for this region alone.
-    region.prefer_huge_pages();
     let settings = PagerSettings { prefetch: false, ..PagerSettings::new(8 << 20) };
-    let pager = Pager::start(region.clone(), lease(&bricks, 8 << 20), settings).unwrap();
+    let pager = Pager::start(region.clone(), lease(&bricks, 8 << 20, 1), settings).unwrap();
     pager.preload(Page(0), &vec![contents(5); 2048]).unwrap();
     (512..1536).for_each(|page| assert_eq!(read(&region, page), 5));
     eventually("each was a fault", || pager.statistics().faults == 1024);
@@ -218,7 +235,7 @@ fn prefetch_steps_over_resident_pages_and_stops_at_the_edges() {
 fn a_discard_wins_over_a_fetch_at_every_step_of_it() {
     for steps_before_the_discard in 0..3 {
         let stepped = Stepped::new();
-        let mut handler = FaultHandler::new(&stepped.pager.cache);
+        let mut handler = stepped.handler();
         stepped.pager.preload(Page(0), &vec![contents(5); 64]).unwrap();
         // These open a stream, so that page 2 is demanded and page 3 is guessed.
         stepped.during(&mut handler, |region| [read(region, 0), read(region, 1)], |_| ());
@@ -241,7 +258,7 @@ fn a_discard_wins_over_a_fetch_at_every_step_of_it() {
 #[test]
 fn the_faults_of_several_threads_are_in_flight_at_once() {
     let (stepped, pages) = (Stepped::new(), [0, 100, 300, 700]);
-    let mut handler = FaultHandler::new(&stepped.pager.cache);
+    let mut handler = stepped.handler();
     stepped.pager.preload(Page(0), &vec![contents(5); 1024]).unwrap();
     let read_all = |region: &Region| {
         thread::scope(|scope| {
@@ -275,23 +292,24 @@ fn a_policy_of_one_s_own_takes_over_the_resident_pages() {
         }
     }
     let stepped = Stepped::new();
-    let mut handler = FaultHandler::new(&stepped.pager.cache);
+    let mut handler = stepped.handler();
     stepped.during(&mut handler, |region| [50, 900, 400].map(|page| read(region, page)), |_| ());
     stepped.pager.set_replacement(Box::new(Newest(Vec::new())));
     let table = &mut stepped.pager.cache.state.lock().table;
-    assert!(std::iter::from_fn(|| table.next_victim()).eq([400, 900, 50].map(Page)));
+    let victims = std::iter::from_fn(|| table.next_victim()).map(|(unit, _)| unit);
+    assert!(victims.eq([400, 900, 50].map(Page).map(table::Unit::Page)));
 }
 
 #[test]
 fn a_page_whose_write_back_failed_is_kept_and_sent_again() {
     let stepped = Stepped::new();
-    let mut handler = FaultHandler::new(&stepped.pager.cache);
+    let mut handler = stepped.handler();
     // The keeper mends the link within moments, so it may take a few tries to catch it broken.
     for value in 2.. {
         stepped.during(&mut handler, |region| write(region, 9, value), |_| ());
         stepped.brick.hang_up();
         let failed = stepped.evict_all().is_err();
-        assert_eq!(stepped.phase(9), failed.then_some(Phase::Evicting));
+        assert_eq!(stepped.phase(9), failed.then_some(Phase::Parked));
         eventually("it is evicted", || stepped.evict_all().is_ok());
         assert_eq!(stepped.during(&mut handler, |region| read(region, 9), |_| ()), value);
         if failed {
@@ -300,62 +318,15 @@ fn a_page_whose_write_back_failed_is_kept_and_sent_again() {
     }
 }
 
-/// Reports the pages that a test says were written.
-struct Marks(Arc<Mutex<BTreeSet<usize>>>);
-
-impl WriteLog for Marks {
-    fn collect(&self, written: &mut PageSet) -> io::Result<()> {
-        self.0.lock().iter().for_each(|page| written.set(Page::new(*page), true));
-        Ok(())
-    }
-
-    fn rearm(&self, pages: &PageSet) -> io::Result<()> {
-        self.0.lock().retain(|page| !pages.contains(Page::new(*page)));
-        Ok(())
-    }
-}
-
 #[test]
 fn cleaning_keeps_the_dirty_pages_within_their_bound() {
-    let bricks = [Brick::on_loopback(1)];
-    let (region, pager) = running(&bricks, 8 << 20, Uffd::open().unwrap());
-    let marks = Arc::new(Mutex::new(BTreeSet::new()));
-    pager.set_write_log(Box::new(Marks(marks.clone())));
-    let settings = PagerSettings { max_dirty: 40 * PAGE_SIZE, ..PagerSettings::new(8 << 20) };
-    pager.configure(settings).unwrap();
-    for page in 0..FLOOD {
-        write(&region, page, 3);
-        marks.lock().insert(page);
+    for cache in [8 << 20, 32 << 20] {
+        let bricks = [Brick::on_loopback(1)];
+        let (region, pager) =
+            running_on(lease(&bricks, 8 << 20, 1), 8 << 20, cache, Uffd::open().unwrap());
+        pager.configure(PagerSettings { max_dirty: 40 * PAGE_SIZE, ..pager.settings() }).unwrap();
+        (0..FLOOD).for_each(|page| write(&region, page, 3));
+        eventually("they are clean", || pager.statistics().written >= FLOOD - 40);
+        assert_eq!(pager.statistics().evicted, 0);
     }
-    eventually("they are clean", || pager.statistics().written >= FLOOD - 40);
-    assert_eq!(pager.statistics().evicted, 0);
-}
-
-#[test]
-fn a_destination_drops_what_it_warmed_if_the_source_changes_it() {
-    let bricks = [Brick::on_loopback(1)];
-    let (old, source) = running(&bricks, 8 << 20, Uffd::open().unwrap());
-    (0..4).for_each(|page| write(&old, page, 1));
-    let (departure, stored) = source.depart();
-    let flush = || departure.write_back(&departure.dirty(true).unwrap()).unwrap();
-    flush();
-
-    let new = Arc::new(Region::new(8 << 20).unwrap());
-    let lease = Lease::join(source.lease().ticket(), LeaseSettings::default()).unwrap();
-    let destination = Pager::join(new.clone(), lease, PagerSettings::new(CACHE)).unwrap();
-    destination.set_stored(stored).unwrap();
-    destination.apply(&departure.changes()).unwrap();
-    assert!(destination.warm(&crate::Runs::all(4)).unwrap() > 4 * PAGE_SIZE);
-
-    write(&old, 1, 2);
-    write(&old, 2, 0);
-    source.discard(3..4).unwrap();
-    departure.freeze().unwrap();
-    flush();
-    destination.apply(&departure.changes()).unwrap();
-    assert!(destination.lease().claim(destination.lease().epoch().successor()).unwrap());
-    assert_eq!([0, 1, 2, 3].map(|page| read(&new, page)), [1, 2, 0, 0]);
-
-    write(&old, 0, 9);
-    assert!(departure.write_back(&[Page(0)]).is_err(), "the old owner's write landed");
 }

@@ -69,9 +69,8 @@ impl ExtentExchange {
         let buffer = self.buffer.0.as_ptr().addr();
         [(to, buffer), (buffer, from)].into_iter().try_for_each(|(to, from)| {
             // SAFETY: no reference points into a `Region`, and `&mut self` rules out any into the buffer.
-            whole_extent(|done| unsafe {
-                self.uffd.move_pages(to + done, from + done..from + HUGE_PAGE_SIZE)
-            })
+            let moved = unsafe { self.uffd.move_pages(to, from..from + HUGE_PAGE_SIZE) };
+            if moved * PAGE_SIZE == HUGE_PAGE_SIZE { Ok(()) } else { Err(Errno::EBUSY) }
         })
     }
 }

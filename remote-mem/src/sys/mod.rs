@@ -2,13 +2,19 @@
 
 #![allow(unsafe_code)]
 
+mod frames;
 pub(crate) mod huge_pages;
 mod region;
+mod shared_mapping;
 mod staging;
 mod uffd;
 pub(crate) mod verbs;
 
+pub(crate) use frames::{Frame, FramePool};
 pub use region::{FilePages, Region};
+pub(crate) use shared_mapping::{SharedMapping, try_receive, try_send};
+#[cfg(test)]
+pub(crate) use staging::STAGING_PAGES;
 pub(crate) use staging::Staging;
 pub(crate) use uffd::Uffd;
 pub use uffd::UserfaultSupport;

@@ -13,13 +13,12 @@ use nix::sys::memfd::{MFdFlags, memfd_create};
 use parking_lot::Mutex;
 use vm_memory::{MmapRegion, VolatileMemory, VolatileSlice};
 
-use super::Uffd;
+use super::{Uffd, UserfaultSupport};
+use crate::extent::{EXTENT_PAGES, EXTENT_SIZE};
 use crate::page::MAX_PAGES;
 use crate::{Error, PAGE_SIZE, Page, PageBuf, PageSet, Result, Runs};
 
-const HUGE_PAGE: usize = 2 << 20;
-const HUGE_PAGES: usize = HUGE_PAGE / PAGE_SIZE;
-const MADV_COLLAPSE: i32 = 25;
+pub(super) const MADV_COLLAPSE: i32 = 25;
 
 /// Pages of a [`Region`] that another process could map too.
 #[derive(Clone, Debug)]
@@ -54,9 +53,10 @@ impl Region {
         if size == 0 || !size.is_multiple_of(PAGE_SIZE) || size / PAGE_SIZE > MAX_PAGES {
             return Err(Error::BadSize(size));
         }
-        let mapping = MmapRegion::new(size.next_multiple_of(HUGE_PAGE) + HUGE_PAGE);
+        let mapping = MmapRegion::new(size.next_multiple_of(EXTENT_SIZE) + EXTENT_SIZE);
         let mapping = mapping.map_err(io::Error::other).map_err(Error::system("map memory"))?;
-        let (start, pages) = (mapping.as_ptr().addr().wrapping_neg() % HUGE_PAGE, size / PAGE_SIZE);
+        let (start, pages) =
+            (mapping.as_ptr().addr().wrapping_neg() % EXTENT_SIZE, size / PAGE_SIZE);
         let sparse = PageSet::new(pages).into();
         let region = Self {
             mapping,
@@ -86,7 +86,7 @@ impl Region {
 
     /// Sets the pages from `first` on aside for [`Self::share`].
     pub(crate) fn end_private_pages(&mut self, first: Page) -> Result<()> {
-        let is_aligned = first.index().is_multiple_of(HUGE_PAGES) && first.index() <= self.pages;
+        let is_aligned = first.index().is_multiple_of(EXTENT_PAGES) && first.index() <= self.pages;
         is_aligned
             .then(|| self.private_pages = first.index())
             .ok_or(Error::Invalid("direct memory must start at a multiple of 2 MiB"))
@@ -96,9 +96,11 @@ impl Region {
     pub(crate) fn share(&self, pages: Range<usize>, file: Option<(&Arc<File>, u64)>) -> Result<()> {
         let (range, mut sparse) = (self.addresses(pages.clone()), self.sparse.lock());
         assert!(self.uffd.get().is_none() || pages.start >= self.private_pages);
-        assert!(range.start.is_multiple_of(HUGE_PAGE));
-        let (start, size) =
-            (self.as_ptr().with_addr(range.start).cast(), range.len().next_multiple_of(HUGE_PAGE));
+        assert!(range.start.is_multiple_of(EXTENT_SIZE));
+        let (start, size) = (
+            self.as_ptr().with_addr(range.start).cast(),
+            range.len().next_multiple_of(EXTENT_SIZE),
+        );
         let (flags, descriptor, offset) = match file {
             Some((file, offset)) => (libc::MAP_SHARED, file.as_raw_fd(), offset.cast_signed()),
             None => (libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE, -1, 0),
@@ -130,7 +132,7 @@ impl Region {
                 "brickvm-ram",
                 MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING,
             )?);
-            file.set_len((self.private_pages * PAGE_SIZE).next_multiple_of(HUGE_PAGE) as u64)?;
+            file.set_len((self.private_pages * PAGE_SIZE).next_multiple_of(EXTENT_SIZE) as u64)?;
             // Otherwise whoever is given it could cut it, and our next access would be fatal.
             fcntl(&file, FcntlArg::F_ADD_SEALS(SealFlag::F_SEAL_SHRINK | SealFlag::F_SEAL_SEAL))?;
             io::Result::Ok(Arc::new(file))
@@ -195,15 +197,15 @@ impl Region {
         self.page(page).copy_from(contents);
     }
 
-    /// Asks for huge pages, which suit memory that is not paged. The kernel need not have them.
+    /// Asks for huge pages. The kernel need not have them.
     pub fn prefer_huge_pages(&self) {
         let _ = self.advise(0..self.pages(), libc::MADV_HUGEPAGE);
     }
 
     /// The shared pages, in pieces that could each be one huge page.
     pub(crate) fn shared_pieces(&self) -> impl Iterator<Item = Range<usize>> {
-        let starts = (self.private_pages..self.pages).step_by(HUGE_PAGES);
-        starts.map(|start| start..start + HUGE_PAGES).filter(|piece| piece.end <= self.pages)
+        let starts = (self.private_pages..self.pages).step_by(EXTENT_PAGES);
+        starts.map(|start| start..start + EXTENT_PAGES).filter(|piece| piece.end <= self.pages)
     }
 
     /// Whether the first page of `piece` takes RAM, in any process.
@@ -236,11 +238,78 @@ impl Region {
         Errno::result(unsafe { libc::madvise(start, range.len(), advice) }).map(drop)
     }
 
-    /// Keeps every page by itself, so that filling or evicting one leaves its neighbours alone.
+    /// Keeps every page by itself, so that no huge page takes in its neighbours.
     pub(crate) fn keep_pages_apart(&self) {
-        // These fail only on kernels without huge pages or KSM, which is as good.
+        // This fails only on kernels without huge pages, which is as good.
         let _ = self.advise(0..self.pages(), libc::MADV_NOHUGEPAGE);
+        self.forbid_merging();
+    }
+
+    /// Splits the huge page that `page` is in, if there is one. Dropping a part of a huge page would
+    /// otherwise free nothing until the host runs short of memory.
+    pub(crate) fn split_huge_page(&self, page: Page) {
+        // The kernel splits a huge page that this advice covers only in part.
+        let _ = self.advise(page.index()..page.index() + 1, libc::MADV_COLD);
+    }
+
+    /// Chooses where a paged region may have huge pages. The kernel makes none of a watched range
+    /// that has holes. But early releases of Linux 6.1 lose the write protection of pages that they
+    /// are collapsing, so where eviction needs that, only [`Self::collapse_paged`] may collapse.
+    pub(crate) fn prepare_for_paging(&self) {
+        match self.uffd().support {
+            UserfaultSupport::Move => self.prefer_huge_pages(),
+            UserfaultSupport::WriteProtect => self.keep_pages_apart(),
+        }
+        self.forbid_merging();
+    }
+
+    /// Like [`Self::collapse`], in a paged region. Nobody may be evicting any of `piece`.
+    pub(super) fn collapse_paged(&self, piece: Range<usize>) -> nix::Result<()> {
+        if self.uffd().support == UserfaultSupport::Move {
+            return self.collapse(piece);
+        }
+        self.advise(piece.clone(), libc::MADV_HUGEPAGE)?;
+        let outcome = self.collapse(piece.clone());
+        self.advise(piece, libc::MADV_NOHUGEPAGE).and(outcome)
+    }
+
+    /// Keeps KSM away, because a page that it shares cannot be moved.
+    pub(super) fn forbid_merging(&self) {
         let _ = self.advise(0..self.pages(), libc::MADV_UNMERGEABLE);
+    }
+
+    /// Gives `pages` RAM now. Any that it cannot give is given at the first access.
+    pub(super) fn populate(&self, pages: Range<usize>) {
+        let _ = self.advise(pages, libc::MADV_POPULATE_WRITE);
+    }
+
+    /// Lets [`Self::move_to`] put pages in `area`, which otherwise stays ordinary memory.
+    pub(super) fn accept_moves_to(&self, area: &Self) -> nix::Result<()> {
+        match self.uffd().support {
+            UserfaultSupport::Move => self.uffd().register_target(area.addresses(0..area.pages)),
+            UserfaultSupport::WriteProtect => Ok(()),
+        }
+    }
+
+    /// Moves `pages` to the empty pages of `area` from `first` on. Returns how many it moved before
+    /// it met one that cannot be moved.
+    ///
+    /// # Safety
+    /// No reference may point into those pages of `area`.
+    pub(super) unsafe fn move_to(&self, pages: Range<usize>, area: &Self, first: usize) -> usize {
+        let to = area.addresses(first..first + pages.len()).start;
+        // SAFETY: no reference points into a region that has a userfaultfd.
+        unsafe { self.uffd().move_pages(to, self.addresses(pages)) }
+    }
+
+    /// Like [`Self::move_to`], but moves `pages` of `area` to this region, and wakes who waits there.
+    ///
+    /// # Safety
+    /// No reference may point into those pages of `area`.
+    pub(super) unsafe fn move_from(&self, area: &Self, pages: Range<usize>, first: usize) -> usize {
+        let to = self.addresses(first..first + pages.len()).start;
+        // SAFETY: the caller vouches for `area`.
+        unsafe { self.uffd().move_pages(to, area.addresses(pages)) }
     }
 
     /// Gives the region the userfaultfd that [`Self::watch`] will use.
@@ -281,10 +350,14 @@ impl Region {
         let mut to = self.addresses(first.index()..first.index() + contents.len()).start;
         let mut rest = contents.as_flattened();
         while !rest.is_empty() {
-            let done = match self.uffd().copy(to, rest) {
+            // An extent that is being collapsed is a mapping of its own, and no copy may span two.
+            let size = rest.len().min(EXTENT_SIZE - to % EXTENT_SIZE);
+            let done = match self.uffd().copy(to, &rest[..size]) {
                 Ok(done) => done,
-                // The page is there, or nothing is watched any more: nobody waits.
-                Err(Errno::EEXIST | Errno::ENOENT | Errno::ESRCH) => PAGE_SIZE,
+                // The page is there, so nobody waits for it.
+                Err(Errno::EEXIST) => PAGE_SIZE,
+                // Nothing is watched any more.
+                Err(Errno::ENOENT | Errno::ESRCH) => return,
                 Err(Errno::ENOMEM) => {
                     std::thread::sleep(std::time::Duration::from_millis(1));
                     0

@@ -9,7 +9,7 @@ use nix::errno::Errno;
 use nix::{request_code_none, request_code_read, request_code_readwrite};
 use zerocopy::IntoBytes;
 
-use crate::{Error, Result};
+use crate::{Error, PAGE_SIZE, Result};
 
 const API: usize = 0xaa;
 const FEATURE_MOVE: usize = 1 << 16;
@@ -21,6 +21,7 @@ const WRITEPROTECT_MODE_WP: usize = 1;
 const NEW: libc::Ioctl = request_code_none!(API, 0x00);
 const REGISTER: libc::Ioctl = request_code_readwrite!(API, 0x00, 32);
 const UNREGISTER: libc::Ioctl = request_code_read!(API, 0x01, 16);
+const WAKE: libc::Ioctl = request_code_read!(API, 0x02, 16);
 const COPY: libc::Ioctl = request_code_readwrite!(API, 0x03, 40);
 const MOVE: libc::Ioctl = request_code_readwrite!(API, 0x05, 40);
 const WRITEPROTECT: libc::Ioctl = request_code_readwrite!(API, 0x06, 24);
@@ -99,6 +100,13 @@ impl Uffd {
         unsafe { self.ioctl(REGISTER, &mut [range.start, range.len(), MODE_MISSING | protect, 0]) }
     }
 
+    /// `UFFDIO_MOVE` wants its target registered. With write protection as the only mode, and
+    /// nothing protected, no access to the range ever waits.
+    pub(super) fn register_target(&self, range: Range<usize>) -> nix::Result<()> {
+        // SAFETY: as in `register`.
+        unsafe { self.ioctl(REGISTER, &mut [range.start, range.len(), MODE_WP, 0]) }
+    }
+
     pub(super) fn unregister(&self, range: Range<usize>) -> nix::Result<()> {
         // SAFETY: a `uffdio_range`. As in `register`.
         unsafe { self.ioctl(UNREGISTER, &mut [range.start, range.len()]) }
@@ -117,15 +125,28 @@ impl Uffd {
         progress(result, argument[4])
     }
 
-    /// Moves the pages of `from` to missing ones at `to`. Returns the bytes that it did.
+    /// Moves the pages of `from` to missing ones at `to`, and wakes who waits for those. Returns
+    /// how many it moved before it met one that cannot be moved.
     ///
     /// # Safety
-    /// No reference may point into `from`.
-    pub(super) unsafe fn move_pages(&self, to: usize, from: Range<usize>) -> nix::Result<usize> {
-        let mut argument = [to, from.start, from.len(), 0, 0];
-        // SAFETY: a `uffdio_move`; the caller vouches for `from`, and `to` is as in `copy`.
-        let result = unsafe { self.ioctl(MOVE, &mut argument) };
-        progress(result, argument[4])
+    /// No reference may point into either range.
+    pub(super) unsafe fn move_pages(&self, to: usize, from: Range<usize>) -> usize {
+        let mut done = 0;
+        while done < from.len() {
+            let mut argument = [to + done, from.start + done, from.len() - done, 0, 0];
+            // SAFETY: a `uffdio_move`, whose ranges the caller vouches for.
+            match progress(unsafe { self.ioctl(MOVE, &mut argument) }, argument[4]) {
+                Ok(bytes) => done += bytes,
+                // The target was empty, so an interrupted call moved more than it reported.
+                Err(Errno::EEXIST) => {
+                    // SAFETY: a `uffdio_range`. It only wakes threads.
+                    let _ = unsafe { self.ioctl(WAKE, &mut [to + done, PAGE_SIZE]) };
+                    done += PAGE_SIZE;
+                }
+                Err(_) => break,
+            }
+        }
+        done / PAGE_SIZE
     }
 
     /// Calls `found` with the address of each of up to 16 waiting faults.

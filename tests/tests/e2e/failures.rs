@@ -51,18 +51,19 @@ impl Moment {
     }
 }
 
-/// With `link` set to hold `Updated`, makes sure that the guest writes after the last round, and
-/// lets the migration go on to the `next` trap.
+/// With `link` set to hold `Updated`, makes sure that the guest writes after every round, and lets
+/// the migration go on until the `next` trap holds it.
 pub(crate) fn dirty_before_the_blackout(
     source: &mut VmmProcess,
     link: &Relay,
-    next: Option<Trap>,
+    next: Trap,
 ) -> Outcome {
     link.await_trap()?;
-    link.set_trap(Some(Trap::Message("Updated")));
-    link.await_trap()?;
-    await_beats(source)?;
-    link.set_trap(next);
+    while link.sprung() != Some(next) {
+        await_beats(source)?;
+        link.set_traps(&[Moment::Updated.trap(), next]);
+        link.await_trap()?;
+    }
     Ok(())
 }
 
@@ -90,7 +91,7 @@ impl Scene {
         link.set_trap(Some(if staged { Moment::Updated.trap() } else { moment.trap() }));
         source.send(link.url(), mode)?;
         if staged {
-            dirty_before_the_blackout(&mut source, &link, Some(moment.trap()))?;
+            dirty_before_the_blackout(&mut source, &link, moment.trap())?;
         }
         link.await_trap()?;
         if moment == Moment::OwedPages {

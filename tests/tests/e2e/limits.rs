@@ -94,7 +94,7 @@ fn a_vmm_refuses_what_is_too_large_too_deep_or_too_many() -> Outcome {
 
     let destination = site.vmm_with(&mut capped(&site, &[]))?;
     let url = destination.listen()?;
-    flood_with_frames(&url, b"brickMIG\x01\0\0\0")?;
+    flood_with_frames(&url, b"brickMIG\x02\0\0\0")?;
     let _silent = url.connect(PATIENCE)?;
     vm.migrate(&url, vmm::Mode::Auto)?;
     Ok({ destination }.probe().verify()?)
@@ -110,7 +110,7 @@ fn a_brick_refuses_frames_that_are_too_large_or_too_deep() -> Outcome {
     )?;
     let url: Endpoint = output.expect("\n")?.parse()?;
     let _silent = url.connect(PATIENCE)?;
-    flood_with_frames(&url, b"brickMEM\x01\0\0\0")?;
+    flood_with_frames(&url, b"brickMEM\x02\0\0\0")?;
     assert_eq!(BrickClient::new(url, PATIENCE).status()?.free_segments, 1);
     Ok(())
 }

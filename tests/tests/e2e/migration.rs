@@ -88,13 +88,13 @@ fn pages_on_bricks_do_not_move() -> Outcome {
 }
 
 #[test]
-fn auto_hands_off_what_does_not_fit_the_blackout() -> Outcome {
+fn auto_slows_a_guest_that_does_not_fit_the_blackout_and_never_hands_off() -> Outcome {
     let site = site()?;
     let brick = site.brick(Transport::Unix, 64)?;
     let mut vm = site.probe_vm(64, &[&brick.url], 16)?;
     vm.probe().fill()?;
     churn(&mut vm)?;
-    for (max_blackout_ms, expected) in [(0, Mode::Handoff), (600_000, Mode::Flush)] {
+    for (max_blackout_ms, is_slowed) in [(0, true), (6_000_000, false)] {
         let next = site.vmm()?;
         let link = Relay::to(&next.listen()?)?;
         link.set_trap(Some(Trap::Message("Updated")));
@@ -102,8 +102,10 @@ fn auto_hands_off_what_does_not_fit_the_blackout() -> Outcome {
             "/migration/send",
             json!({ "destination": link.url(), "max_blackout_ms": max_blackout_ms }),
         )?;
-        crate::failures::dirty_before_the_blackout(&mut vm, &link, None)?;
-        assert_eq!(vm.migration_outcome()?.mode, Some(expected));
+        crate::failures::dirty_before_the_blackout(&mut vm, &link, Trap::Message("Stopped"))?;
+        link.set_trap(None);
+        let report = vm.migration_outcome()?;
+        assert_eq!((report.mode, report.throttle_percent > 0.0), (Some(Mode::Flush), is_slowed));
         vm = next;
     }
     vm.probe().stop()?;

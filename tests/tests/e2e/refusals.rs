@@ -89,10 +89,10 @@ fn a_wrong_call_exits_with_2() -> Outcome {
 fn a_destination_of_another_version_is_refused_while_the_guest_runs() -> Outcome {
     let site = site()?;
     let mut vm = site.probe_vm(16, &[], 0)?;
-    let later = impostor(b"brickMIG\x02\0\0\0")?.parse()?;
+    let later = impostor(b"brickMIG\x07\0\0\0")?.parse()?;
     assert_refused(
         vm.migrate(&later, Mode::Auto),
-        &["version 2 of the migration protocol", "same release"],
+        &["version 7 of the migration protocol", "same release"],
     );
     assert_eq!(vm.migration()?.blackout_ms, 0.0);
     Ok(vm.probe().verify()?)

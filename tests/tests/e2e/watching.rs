@@ -2,12 +2,14 @@
 
 use std::fs;
 use std::io::{Read, Write};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use harness::{Process, Transport};
+use images::Pattern;
 use remote_mem::net::Endpoint;
 use serde_json::json;
 use tests::{Outcome, assert_refused, brickvm, churn, site};
+use vmm::MemoryReport;
 
 /// The value of the sample whose line starts with `name`.
 fn sample(metrics: &str, name: &str) -> Outcome<f64> {
@@ -75,10 +77,55 @@ fn top_shows_the_rate_of_faults_the_cache_and_the_bricks() -> Outcome {
 }
 
 #[test]
+fn a_loop_over_part_of_the_cache_is_reported_and_resize_lets_the_cache_shrink_to_it() -> Outcome {
+    let site = site()?;
+    let brick = site.brick(Transport::Tcp, 256)?;
+    let mut vm = site.probe_vm(256, &[&brick.url], 128)?;
+    vm.probe().fill()?;
+    vm.probe().verify()?;
+    let scanned = vm.memory()?;
+    let [first, .., last] = &scanned.miss_curve[..] else { panic!("{scanned:?}") };
+    assert!(first.cache_mib == 128 && first.misses_per_second > 0.0, "{scanned:?}");
+    assert!(last.cache_mib >= 256 && last.misses_per_second <= first.misses_per_second / 2.0);
+    assert!(scanned.huge_mib >= 64 && scanned.stall_seconds > 0.0, "{scanned:?}");
+
+    let socket = vm.socket.display().to_string();
+    let mut run_until = |what: &str, done: &dyn Fn(&MemoryReport) -> bool| -> Outcome<String> {
+        let deadline = Instant::now() + Duration::from_secs(120);
+        while !done(&vm.memory()?) {
+            assert!(Instant::now() < deadline, "it never happened that {what}: {:?}", vm.memory()?);
+            vm.probe().visit(&Pattern::Uniform.over(4096), 0..200_000)?;
+            vm.probe().visited()?;
+        }
+        Ok(vm.api.get_text("/metrics")?)
+    };
+    let is_known = |it: &MemoryReport| (16..=24).contains(&it.working_set_mib);
+    let metrics = run_until("the working set is known", &is_known)?;
+    assert!(sample(&metrics, "brickvm_working_set_bytes")? <= f64::from(32 << 20));
+    assert!(sample(&metrics, "brickvm_resident_bytes")? >= f64::from(100 << 20));
+    sample(&metrics, r#"brickvm_misses_per_second{cache_factor="1.5"}"#)?;
+    let shown = brickvm(&site, &format!("status --api-sock {socket}"))?;
+    assert!(["working set", "stalled", "/s at 128 MiB"].iter().all(|it| shown.contains(it)));
+
+    assert_refused(
+        brickvm(&site, &format!("resize --api-sock {socket} --max-stall 101")),
+        &["0 to 100"],
+    );
+    let shown = brickvm(&site, &format!("resize --api-sock {socket} --cache 96M --max-stall 5%"))?;
+    assert!(shown.contains("at most 96, for 5% of stalls"), "{shown}");
+    run_until("the rest is given back", &|it| it.cache_target_mib.max(it.resident_mib) < 32)?;
+    brickvm(&site, &format!("resize --api-sock {socket} --max-stall 0"))?;
+    assert_eq!(vm.memory()?.cache_target_mib, 96);
+    Ok(vm.probe().verify()?)
+}
+
+#[test]
 fn a_trace_has_a_line_for_each_fault() -> Outcome {
     let site = site()?;
     let (brick, path) = (site.brick(Transport::Unix, 4096)?, site.path("trace.csv"));
     let mut vm = site.probe_vm(4096, &[&brick.url], 64)?;
+    // So that each page is a fault of its own.
+    vm.api.patch("/remote-memory", json!({ "prefetch": false }))?;
     vm.api.put("/remote-memory/trace", json!({ "path": path }))?;
     assert_refused(vm.api.put("/remote-memory/trace", json!({ "path": path })), &["File exists"]);
     vm.probe().sweep(2000, false)?;

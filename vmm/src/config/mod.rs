@@ -59,6 +59,8 @@ pub enum ConfigError {
     Unexpected(String, String),
     #[error("a cache of {0} MiB is too small to run in; give it at least {min} MiB", min = remote_memory::MIN_CACHE_MIB)]
     Cache(usize),
+    #[error("max_stall_percent is {0}; it must be from 0 to 100, where 0 keeps the whole cache")]
+    MaxStall(f64),
     #[error("no brick has been named; start one with `brickvm brick`, and give its URL")]
     NoBricks,
     #[error(

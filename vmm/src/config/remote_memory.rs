@@ -20,6 +20,10 @@ pub struct RemoteMemory {
     /// The most guest RAM that this host keeps. With `direct` access there is no cache.
     #[serde(default)]
     pub cache_mib: usize,
+    /// If above 0, the cache shrinks below `cache_mib` for as long as the guest waits for its memory
+    /// during less than this share of the time.
+    #[serde(default)]
+    pub max_stall_percent: f64,
     /// Copies of each segment, each on another brick: from 1 to 8.
     #[serde(default = "one")]
     pub replicas: u32,
@@ -37,7 +41,7 @@ pub struct RemoteMemory {
     #[serde(default)]
     #[schema(value_type = String)]
     pub policy: Policy,
-    /// Whether to fetch ahead of scans.
+    /// Whether to fetch ahead of scans, and to cache memory that is used densely in huge pages.
     #[serde(default = "yes")]
     pub prefetch: bool,
     /// Changed pages are written back in the background once there are more than this. The size of
@@ -80,6 +84,7 @@ impl RemoteMemory {
         Self {
             bricks,
             cache_mib,
+            max_stall_percent: 0.0,
             replicas: one(),
             access: Access::default(),
             local_mib: 0,
@@ -97,6 +102,8 @@ impl RemoteMemory {
             (1..=MAX_REPLICAS.min(bricks)).contains(&replicas),
             ConfigError::Replicas { replicas, bricks },
         )?;
+        let stall = self.max_stall_percent;
+        check((0.0..=100.0).contains(&stall), ConfigError::MaxStall(stall))?;
         if self.access == Access::Paged {
             check(self.local_mib == 0, ConfigError::Direct("local_mib needs direct access"))?;
             return check(self.cache_mib >= MIN_CACHE_MIB, ConfigError::Cache(self.cache_mib));
@@ -106,6 +113,7 @@ impl RemoteMemory {
                 self.bricks.iter().all(|url| matches!(url, Endpoint::Unix(_))),
                 "direct access needs unix: bricks",
             ),
+            (stall <= 0.0, "max_stall_percent sizes a cache, and direct access has none"),
             (replicas == 1, "direct access keeps only one replica"),
             (self.local_mib.is_multiple_of(2), "local_mib must be an even number"),
             ((11..=254).contains(&self.distance), "a distance must be from 11 to 254"),
@@ -117,6 +125,7 @@ impl RemoteMemory {
     pub(crate) fn pager_settings(&self) -> PagerSettings {
         let mut settings = PagerSettings::new(self.cache_mib.saturating_mul(1 << 20));
         settings.max_dirty = self.max_dirty_mib.saturating_mul(1 << 20);
+        settings.max_stall = Some(self.max_stall_percent / 100.0).filter(|share| *share > 0.0);
         (settings.policy, settings.prefetch) = (self.policy, self.prefetch);
         settings
     }
@@ -125,6 +134,7 @@ impl RemoteMemory {
         let changed = Self {
             bricks: change.bricks.unwrap_or_else(|| self.bricks.clone()),
             cache_mib: change.cache_mib.unwrap_or(self.cache_mib),
+            max_stall_percent: change.max_stall_percent.unwrap_or(self.max_stall_percent),
             policy: change.policy.unwrap_or(self.policy),
             prefetch: change.prefetch.unwrap_or(self.prefetch),
             max_dirty_mib: change.max_dirty_mib.unwrap_or(self.max_dirty_mib),
@@ -142,6 +152,7 @@ pub struct RemoteMemoryChange {
     #[schema(value_type = Option<Vec<String>>)]
     pub bricks: Option<Vec<Endpoint>>,
     pub cache_mib: Option<usize>,
+    pub max_stall_percent: Option<f64>,
     #[schema(value_type = Option<String>)]
     pub policy: Option<Policy>,
     pub prefetch: Option<bool>,

@@ -1,7 +1,9 @@
 //! Which pages have been written: KVM's log for the guest, and a bitmap for the devices.
 
 use std::io;
-use std::sync::Arc;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::thread;
+use std::time::{Duration, Instant};
 
 use kvm_bindings::{
     KVM_CAP_MANUAL_DIRTY_LOG_PROTECT2, KVM_DIRTY_LOG_MANUAL_PROTECT_ENABLE, KVMIO,
@@ -12,7 +14,7 @@ use vm_memory::GuestMemoryBackend;
 use vmm_sys_util::ioctl::ioctl_with_ref;
 use vmm_sys_util::ioctl_iowr_nr;
 
-use super::{Vm, checked};
+use super::{VcpuThreads, Vm, checked};
 use crate::{Error, Result};
 
 ioctl_iowr_nr!(KVM_CLEAR_DIRTY_LOG, KVMIO, 0xc0, kvm_clear_dirty_log);
@@ -27,15 +29,46 @@ impl Vm {
     }
 }
 
-/// The log of a VM that is logging writes. RAM is whole MiB, so each slot takes whole words.
-pub(crate) struct DirtyLog(pub(crate) Arc<Vm>);
+/// How long a change to the slots may wait for the vCPUs before they are interrupted.
+const KICK_PERIOD: Duration = Duration::from_millis(2);
 
-impl WriteLog for DirtyLog {
+/// A VM's log of writes. RAM is whole MiB, so each slot takes whole words.
+pub(crate) struct DirtyLog<'a>(pub(crate) &'a Vm, pub(crate) &'a VcpuThreads);
+
+impl DirtyLog<'_> {
+    /// KVM changes a slot only once every vCPU has let go of the old one. A vCPU that waits for a
+    /// page does that only if it is interrupted, and its brick may never answer.
+    fn switch(&self, on: bool) -> io::Result<()> {
+        let (switching, switched) = mpsc::channel::<()>();
+        thread::scope(|scope| {
+            thread::Builder::new().name("kick".into()).spawn_scoped(scope, move || {
+                while switched.recv_timeout(KICK_PERIOD) == Err(RecvTimeoutError::Timeout) {
+                    self.1.sleep_until(Instant::now());
+                }
+            })?;
+            let outcome = self.0.log_writes(on);
+            drop(switching);
+            outcome.map_err(io::Error::other)
+        })
+    }
+}
+
+impl WriteLog for DirtyLog<'_> {
+    fn start(&self) -> io::Result<()> {
+        self.switch(true)
+    }
+
+    fn stop(&self) {
+        // If this fails, the guest is only slower.
+        let _ = self.switch(false);
+    }
+
     fn collect(&self, written: &mut PageSet) -> io::Result<()> {
-        let (vm, words) = (&self.0, written.words_mut());
+        let (vm, words) = (self.0, written.words_mut());
         for (slot, extent) in &vm.slots.lock().extents {
             let by_guest = vm.fd.get_dirty_log(*slot, extent.size)?;
-            words[extent.words()].iter_mut().zip(by_guest).for_each(|(word, guest)| *word |= guest);
+            let pairs = words[extent.words()].iter_mut().zip(by_guest);
+            pairs.filter(|(_, guest)| *guest != 0).for_each(|(word, guest)| *word |= guest);
         }
         for (extent, range) in vm.layout.extents().zip(vm.memory.iter()) {
             (**range).bitmap().drain_into(&mut words[extent.words()]);

@@ -3,12 +3,14 @@
 #![allow(unsafe_code)]
 
 mod dirty_log;
+mod throttle;
 mod vcpu;
 mod vm;
 
 use kvm_ioctls::Kvm;
 
 pub(crate) use dirty_log::DirtyLog;
+pub(crate) use throttle::Throttle;
 pub(crate) use vcpu::{Buses, Vcpu, VcpuThreads};
 pub(crate) use vm::{Stop, Vm};
 

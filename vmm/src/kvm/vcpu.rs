@@ -8,6 +8,7 @@ use std::io;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::thread::JoinHandle;
+use std::time::Instant;
 
 use devices::Bus;
 use kvm_bindings::{
@@ -73,8 +74,8 @@ impl Vcpu {
         Ok(unsafe { self.fd.set_xsave(xsave) }?)
     }
 
-    /// Runs the guest until `interrupted` is set, or until it cannot go on.
-    fn run(&mut self, buses: &Buses, interrupted: &AtomicBool) {
+    /// Runs the guest until its `seat` is interrupted, or until it cannot go on.
+    fn run(&mut self, buses: &Buses, seat: &Seat) {
         let stop = loop {
             match self.fd.run() {
                 Ok(VcpuExit::IoIn(port, data)) => buses.ports.read(port.into(), data),
@@ -88,7 +89,7 @@ impl Vcpu {
                 Err(error) if error.errno() == libc::EAGAIN => {}
                 Err(error) if error.errno() == libc::EINTR => {
                     signal::clear_signal(SIGRTMIN()).expect("the signal is valid");
-                    if interrupted.load(Ordering::SeqCst) {
+                    if !seat.sleep_if_throttled() {
                         return;
                     }
                 }
@@ -113,6 +114,11 @@ struct Seat {
     vcpu: Mutex<(Vcpu, Order)>,
     ordered: Condvar,
     interrupted: AtomicBool,
+    /// Until when a throttled vCPU is to sleep, and what wakes it earlier when it is interrupted.
+    asleep_until: Mutex<Instant>,
+    woken: Condvar,
+    /// Whether a signal to sleep is on its way. Signals queue up, and a user may have only so many.
+    is_signalled: AtomicBool,
     thread_id: OnceLock<i32>,
 }
 
@@ -128,15 +134,26 @@ impl Seat {
                 Order::Wait => self.ordered.wait(&mut guard),
                 // The signal may have come before this thread had blocked it.
                 Order::Run if self.interrupted.load(Ordering::SeqCst) => {}
-                Order::Run => guard.0.run(buses, &self.interrupted),
+                Order::Run => guard.0.run(buses, self),
                 Order::End => return,
             }
         }
     }
 
+    /// Sleeps for as long as the vCPU has been told to. Returns whether it is to run on.
+    fn sleep_if_throttled(&self) -> bool {
+        self.is_signalled.store(false, Ordering::SeqCst);
+        let goes_on = || !self.interrupted.load(Ordering::SeqCst);
+        let mut guard = self.asleep_until.lock();
+        let until = *guard;
+        self.woken.wait_while_until(&mut guard, |_| goes_on(), until);
+        goes_on()
+    }
+
     fn order(&self, order: Order) {
         let mut guard = self.vcpu.lock();
         self.interrupted.store(false, Ordering::SeqCst);
+        self.is_signalled.store(false, Ordering::SeqCst);
         guard.1 = order;
         self.ordered.notify_one();
     }
@@ -159,6 +176,9 @@ impl VcpuThreads {
                 vcpu,
                 ordered: Condvar::new(),
                 interrupted: false.into(),
+                asleep_until: Instant::now().into(),
+                woken: Condvar::new(),
+                is_signalled: false.into(),
                 thread_id: OnceLock::new(),
             });
             let (occupied, buses) = (seat.clone(), buses.clone());
@@ -179,10 +199,22 @@ impl VcpuThreads {
         self.0.iter().for_each(|(seat, _)| seat.order(Order::Run));
     }
 
+    /// Has those that are running sleep until `time`.
+    pub(super) fn sleep_until(&self, time: Instant) {
+        for (seat, thread) in &self.0 {
+            *seat.asleep_until.lock() = time;
+            if !seat.is_signalled.swap(true, Ordering::SeqCst) {
+                thread.kill(SIGRTMIN()).expect("the thread has not been joined");
+            }
+        }
+    }
+
     /// Returns once they are all stopped.
     pub(crate) fn stop(&self) {
         for (seat, thread) in &self.0 {
             seat.interrupted.store(true, Ordering::SeqCst);
+            *seat.asleep_until.lock() = Instant::now();
+            seat.woken.notify_one();
             thread.kill(SIGRTMIN()).expect("the thread has not been joined");
         }
         self.0.iter().for_each(|(seat, _)| seat.vcpu.lock().1 = Order::Wait);

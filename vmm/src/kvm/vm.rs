@@ -49,7 +49,7 @@ pub(crate) struct Vm {
 }
 
 impl Vm {
-    /// A VM whose RAM is `region`. If that `is_paged`, writes are logged and all of it can be reached.
+    /// A VM whose RAM is `region`. If that `is_paged`, all of it can be reached.
     /// `on_stop` is called when [`Self::stop`] has been set.
     pub(crate) fn new(
         kvm: &Kvm,
@@ -62,7 +62,7 @@ impl Vm {
         let extents =
             (0..).zip(layout.extents().filter(|it| is_paged || *it != layout.area())).collect();
         let (memory, slots) =
-            (Self::view(&region, layout), Slots { extents, logs_writes: is_paged }.into());
+            (Self::view(&region, layout), Slots { extents, logs_writes: false }.into());
         let vm = Self {
             fd,
             memory,
@@ -75,7 +75,7 @@ impl Vm {
         };
         vm.prepare_dirty_log()?;
         // Before the interrupt controllers, after which each change to the slots takes far longer.
-        vm.log_writes(is_paged)?;
+        vm.log_writes(false)?;
         x86::add_platform(&vm.fd).map(|()| vm)
     }
 
@@ -107,7 +107,8 @@ impl Vm {
             .map_err(Error::system("give the guest its RAM"))
     }
 
-    /// Gives the guest its RAM, with or without a log of its writes.
+    /// Gives the guest its RAM, with or without a log of its writes. While there is one, KVM maps
+    /// no huge pages.
     pub(crate) fn log_writes(&self, log: bool) -> Result<()> {
         let mut slots = self.slots.lock();
         slots.logs_writes = log;

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering;
 use std::thread;
 use std::time::Duration;
 
-use remote_mem::{Lease, PAGE_SIZE, Pager, Runs};
+use remote_mem::{HotPages, Lease, PAGE_SIZE, Pager, Runs};
 
 use super::handover::DestinationEvent;
 use super::process::Process;
@@ -129,10 +129,13 @@ impl<'a> Destination<'a> {
             progress.proceed(Phase::Warm)?;
             match link.receive()? {
                 ToDestination::Stored(stored) => vm.pager()?.set_stored(stored)?,
-                ToDestination::Update { changes, warm_now, warm_later } => {
-                    vm.pager()?.apply(&changes)?;
-                    self.warmed_bytes += vm.pager()?.warm(&warm_now)?;
-                    self.warm_later = vec![warm_later];
+                ToDestination::Update { changes, hot } => {
+                    self.warmed_bytes += vm.pager()?.apply(&changes)?;
+                    if let Some(HotPages { first, later, .. }) = hot {
+                        self.warmed_bytes += vm.pager()?.warm(&first)?;
+                        // Some of the first will have changed and been dropped by then.
+                        self.warm_later = vec![first, later];
+                    }
                     link.send(&ToSource::Updated)?;
                 }
                 ToDestination::Pages { written, zeroed } => {
@@ -168,12 +171,12 @@ impl<'a> Destination<'a> {
         let (session, ram) = (self.session, &vm.machine.ram);
         session.progress.proceed(Phase::Blackout)?;
         if let Some(changes) = stopped.changes {
-            vm.pager()?.apply(&changes)?;
-            self.warm_later.push(changes.stored().clone());
+            self.warmed_bytes += vm.pager()?.apply(&changes)?;
+            self.warm_later.insert(0, changes.stored().clone());
         }
-        if stopped.owed.count() > 0 {
+        if stopped.pending.count() > 0 {
             ram.incomplete.store(ram.pager().is_none(), Ordering::SeqCst);
-            vm.pager()?.owe(&stopped.owed)?;
+            vm.pager()?.set_pending(&stopped.pending)?;
         }
         vm.machine.restore(&stopped.machine)?;
         link.send(&ToSource::Restored)?;
@@ -222,7 +225,7 @@ impl<'a> Destination<'a> {
                 pager.lose_source(lost.to_string());
                 return Err(lost.into());
             }
-            self.session.progress.waiting(format!("pages are still owed: {error}"));
+            self.session.progress.waiting(format!("pages are still pending: {error}"));
             self.session.hang_up();
             thread::sleep(RETRY);
         }
@@ -233,8 +236,7 @@ impl<'a> Destination<'a> {
             return Ok(());
         }
         // What cannot be had now is fetched when the guest wants it.
-        self.warmed_bytes +=
-            self.warm_later.iter().filter_map(|pages| pager.warm(pages).ok()).sum::<usize>();
+        self.warm_later.iter().for_each(|pages| _ = pager.warm_later(pages));
         Ok(())
     }
 }

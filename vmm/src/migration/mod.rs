@@ -4,6 +4,7 @@
 //! |---|---|
 //! | `handover` | Who may run the VM: two pure state machines, and their model check |
 //! | `source`, `destination` | Each side's phases, from top to bottom |
+//! | `convergence` | When to stop the guest, and how much to slow it before that; pure |
 //! | `outflow` | How dirty pages leave the source: to bricks, or for local RAM to the destination |
 //! | `peer` | The source's connections, and its page servers |
 //! | `reception`, `session` | The destination's listener, and what its connections share |
@@ -11,6 +12,7 @@
 //! | `progress` | What users ask for and are told |
 //! | `process` | Tells a peer that has died on this host from one that is cut off |
 
+mod convergence;
 mod destination;
 #[cfg(test)]
 mod fuzzing;

@@ -1,6 +1,6 @@
 //! How dirty pages leave the source: to their bricks, or for local RAM to the destination.
 
-use remote_mem::{Departure, PAGE_SIZE, Page, PageBuf, PageSet, Region, WriteLog, is_zero};
+use remote_mem::{MigrationSource, PAGE_SIZE, Page, PageBuf, PageSet, Region, WriteLog, is_zero};
 
 use super::peer::SourceLink;
 use super::wire::{MAX_PAGES, ToDestination};
@@ -10,7 +10,7 @@ use crate::{Error, Result};
 
 /// When it is dropped, the machine goes on as before.
 pub(super) enum Outflow<'a> {
-    Paged(Departure<'a>),
+    Paged(MigrationSource<'a>),
     Local(Copier<'a>),
 }
 
@@ -20,19 +20,19 @@ impl<'a> Outflow<'a> {
         let Some(pager) = machine.ram.pager() else {
             return Ok((Self::Local(Copier::start(machine)?), 0));
         };
-        let (departure, stored) = pager.depart();
-        Ok((Self::Paged(departure), link.send(&ToDestination::Stored(stored))?))
+        let (source, stored) = pager.depart();
+        Ok((Self::Paged(source), link.send(&ToDestination::Stored(stored))?))
     }
 
     /// The pages that the destination could not find elsewhere, ascending. Unless this is the
     /// `last` call, each is clean after [`Self::push`] until the guest writes it again.
     pub(super) fn dirty(&mut self, last: bool) -> Result<Vec<Page>> {
         match self {
-            Self::Paged(departure) => {
+            Self::Paged(source) => {
                 if last {
-                    departure.freeze()?;
+                    source.freeze();
                 }
-                Ok(departure.dirty(!last)?)
+                Ok(source.dirty(last)?)
             }
             Self::Local(copier) => {
                 copier.dirty(last).map_err(Error::system("read the log of writes"))
@@ -43,14 +43,14 @@ impl<'a> Outflow<'a> {
     /// Sends up to [`MAX_PAGES`] of them, and returns the bytes.
     pub(super) fn push(&mut self, pages: &[Page], link: &SourceLink) -> Result<usize> {
         match self {
-            Self::Paged(departure) => Ok(departure.write_back(pages)?),
+            Self::Paged(source) => Ok(source.write_back(pages)?),
             Self::Local(copier) => copier.push(pages, link),
         }
     }
 
-    pub(super) fn departure(&self) -> Option<&Departure<'a>> {
+    pub(super) fn paged(&mut self) -> Option<&mut MigrationSource<'a>> {
         match self {
-            Self::Paged(departure) => Some(departure),
+            Self::Paged(source) => Some(source),
             Self::Local(_) => None,
         }
     }
@@ -59,7 +59,7 @@ impl<'a> Outflow<'a> {
 /// Local RAM is a cache of everything, all of it dirty. Direct memory is never sent.
 pub(super) struct Copier<'a> {
     region: &'a Region,
-    log: DirtyLog,
+    log: DirtyLog<'a>,
     dirty: PageSet,
     /// The pages that are not zeros at the destination.
     written: PageSet,
@@ -68,7 +68,7 @@ pub(super) struct Copier<'a> {
 
 impl<'a> Copier<'a> {
     fn start(machine: &'a Machine) -> Result<Self> {
-        let (region, log) = (&*machine.ram.region, DirtyLog(machine.vm.clone()));
+        let (region, log) = (&*machine.ram.region, DirtyLog(&machine.vm, &machine.vcpus));
         let [dirty, written] = [(); 2].map(|()| PageSet::new(region.pages()));
         let mut copier =
             Self { region, log, dirty, written, buffer: vec![[0; PAGE_SIZE]; MAX_PAGES] };
@@ -116,7 +116,6 @@ impl<'a> Copier<'a> {
 
 impl Drop for Copier<'_> {
     fn drop(&mut self) {
-        // If this fails, the guest is only slower.
-        let _ = self.log.0.log_writes(false);
+        self.log.stop();
     }
 }

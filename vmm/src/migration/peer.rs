@@ -31,7 +31,7 @@ pub(super) struct Peer {
     region: Arc<Region>,
     progress: Arc<Progress>,
     /// The pages that the destination may ask for, from the blackout on.
-    pub(super) owed: Arc<OnceLock<PageSet>>,
+    pub(super) pending: Arc<OnceLock<PageSet>>,
     servers: Vec<PageServer>,
 }
 
@@ -51,7 +51,7 @@ impl Peer {
             tls: settings.tls.clone(),
             region,
             progress,
-            owed: Arc::default(),
+            pending: Arc::default(),
             servers: Vec::new(),
         }
     }
@@ -91,12 +91,12 @@ impl Peer {
                 .map_err(ToSource::failure)?;
             let stream = Arc::new(stream);
             self.servers.push(PageServer(stream.clone()));
-            let (region, owed, progress) =
-                (self.region.clone(), self.owed.clone(), self.progress.clone());
+            let (region, pending, progress) =
+                (self.region.clone(), self.pending.clone(), self.progress.clone());
             crate::spawn("page-server", move || {
-                let is_owed = |page| owed.get().is_some_and(|owed| owed.contains(page));
+                let is_pending = |page| pending.get().is_some_and(|pending| pending.contains(page));
                 let sent = |bytes| progress.delivered(bytes, bytes);
-                let end = remote_mem::serve_pages(&stream, &region, is_owed, sent);
+                let end = remote_mem::serve_pages(&stream, &region, is_pending, sent);
                 log::debug!("a page connection ended: {end}");
                 stream.shut(Shutdown::Both);
             })?;

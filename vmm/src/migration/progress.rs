@@ -19,7 +19,7 @@ use crate::{Error, Notice, Result};
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Mode {
-    /// `flush` if that fits the blackout allowed, and otherwise `handoff`.
+    /// As `flush`, but a guest that writes too fast for a short blackout is slowed first.
     #[default]
     Auto,
     /// They are sent before the commit, however long that takes.
@@ -38,7 +38,7 @@ pub struct MigrationRequest {
     /// What becomes of the last dirty pages.
     #[serde(default)]
     pub mode: Mode,
-    /// For how long `auto` may stop the guest in order to flush.
+    /// For how long `auto` may stop the guest. It aims at a tenth of this.
     #[serde(default = "MigrationRequest::default_max_blackout_ms")]
     pub max_blackout_ms: u32,
     /// Bytes a second that the source may send before it stops the guest.
@@ -112,6 +112,9 @@ pub struct MigrationReport {
     pub total_ms: f64,
     /// From the source's stopping the guest until it knew that the guest runs again.
     pub blackout_ms: f64,
+    /// The largest share of its time that the guest was made to sleep, so that it would converge.
+    #[serde(default)]
+    pub throttle_percent: f64,
     /// All that it made anyone send, write-backs and warming included.
     pub bytes_moved: u64,
     /// The dirty memory that the source is sending now. The guest may add more.

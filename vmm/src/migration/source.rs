@@ -4,8 +4,9 @@ use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use remote_mem::{Departure, Epoch, Lease, PAGE_SIZE, Page, PageSet, Runs};
+use remote_mem::{Epoch, HotPages, Lease, MigrationSource, PAGE_SIZE, Page, PageSet};
 
+use super::convergence::{Convergence, Next, Round};
 use super::handover::{SourceEvent, SourceState};
 use super::outflow::Outflow;
 use super::peer::{Peer, SourceLink};
@@ -13,14 +14,15 @@ use super::process::Process;
 use super::progress::milliseconds;
 use super::wire::{MAX_PAGES, Message, Offer, Purpose, Stopped, ToDestination, ToSource};
 use super::{MigrationError, MigrationRequest, Mode, Phase, Progress};
+use crate::kvm::{DirtyLog, Throttle};
 use crate::machine::Machine;
 use crate::monitor::Turn;
 use crate::{Error, Result, VmConfig};
 
-/// So few dirty pages are not worth another round.
-const FEW_PAGES: usize = 64;
-/// If fewer pages have proved to be hot, the most recent ones make up this number.
-const WARM_PAGES: usize = 4096;
+/// A round without the log is repeated if it took longer than this, because the guest may have
+/// written much meanwhile. That is done so many times at most.
+const LONG_ROUND: Duration = Duration::from_millis(300);
+const MAX_UNLOGGED_ROUNDS: usize = 3;
 const RETRY: Duration = Duration::from_millis(50);
 
 /// Starts to send `machine` in the background.
@@ -52,7 +54,6 @@ pub(crate) fn send(
             destination: Process::default(),
             state: SourceState::Holding,
             stopped: None,
-            page_time: Duration::ZERO,
         };
         let freeze = machine.supply.freeze();
         source.run(&turn, config);
@@ -74,11 +75,9 @@ struct Source<'a> {
     state: SourceState,
     /// When the guest was stopped, and whether it had been running.
     stopped: Option<(Instant, bool)>,
-    /// What a page took to send in the last round.
-    page_time: Duration,
 }
 
-impl Source<'_> {
+impl<'a> Source<'a> {
     fn run(mut self, turn: &Turn, config: VmConfig) {
         let mut link = None;
         let mut outcome =
@@ -108,14 +107,19 @@ impl Source<'_> {
         let (mut outflow, bytes) = Outflow::start(self.machine, first)?;
         self.progress.moved(bytes);
         self.warm(first, &mut outflow)?;
-
-        self.progress.proceed(Phase::Blackout)?;
+        thread::scope(|scope| {
+            let throttle = Throttle::start(scope, &self.machine.vcpus)?;
+            self.converge(first, &mut outflow, &throttle)?;
+            self.progress.proceed(Phase::Blackout)?;
+            self.stopped = Some((Instant::now(), self.machine.pause()));
+            Result::Ok(())
+        })?;
         self.blackout(first, &mut outflow)?;
 
         self.progress.proceed(Phase::Commit)?;
         self.commit(link)?;
         self.end_blackout();
-        outflow.departure().into_iter().for_each(Departure::complete);
+        outflow.paged().into_iter().for_each(|source| source.complete());
 
         self.progress.proceed(Phase::Drain)?;
         self.drain(link)
@@ -150,117 +154,120 @@ impl Source<'_> {
         };
         self.destination = process;
         match (self.request.mode, takes_handoff) {
-            (Mode::Handoff, false) => return Err(MigrationError::NoHandoff.into()),
-            (Mode::Flush, _) | (_, false) => self.request.mode = Mode::Flush,
-            _ => self.peer.serve_pages(self.timeout)?,
+            (Mode::Handoff, false) => Err(MigrationError::NoHandoff.into()),
+            (Mode::Handoff, true) => self.peer.serve_pages(self.timeout),
+            _ => Ok(()),
         }
-        Ok(())
     }
 
-    /// Sends `pages` until `deadline`, and returns those that are left.
-    fn push<'p>(
-        &self,
-        link: &SourceLink,
-        outflow: &mut Outflow,
-        mut pages: &'p [Page],
-        deadline: Option<Instant>,
-    ) -> Result<&'p [Page]> {
+    /// Sends `pages`.
+    fn push(&self, link: &SourceLink, outflow: &mut Outflow, pages: &[Page]) -> Result<Round> {
         self.progress.update(|report| report.bytes_remaining = (pages.len() * PAGE_SIZE) as u64);
-        while !pages.is_empty() && deadline.is_none_or(|deadline| Instant::now() < deadline) {
-            self.progress.proceed(if self.stopped.is_some() {
-                Phase::Blackout
-            } else {
-                Phase::Warm
-            })?;
-            let batch;
-            (batch, pages) = pages.split_at(pages.len().min(MAX_PAGES));
+        let mut round = Round { bytes: 0, time: Duration::ZERO };
+        let phase = if self.stopped.is_some() { Phase::Blackout } else { Phase::Warm };
+        let mut rest = pages;
+        while !rest.is_empty() {
+            self.progress.proceed(phase)?;
+            // A batch ends at the edge of an extent, so that a whole one travels as one request.
+            let edge = rest.get(MAX_PAGES).map(|next| next.index() / MAX_PAGES * MAX_PAGES);
+            let size = edge.map_or(rest.len(), |edge| rest.partition_point(|it| it.index() < edge));
+            let batch = rest.split_off(..size).expect("the batch is a part of the rest");
             let (start, bytes) = (Instant::now(), outflow.push(batch, link)?);
+            (round.bytes, round.time) = (round.bytes + bytes, round.time + start.elapsed());
             self.progress.delivered(bytes, batch.len() * PAGE_SIZE);
-            if self.stopped.is_none() {
+            if phase == Phase::Warm {
                 self.progress.pace(start, bytes);
             }
         }
-        Ok(pages)
+        Ok(round)
     }
 
-    /// Sends dirty pages while the guest runs, for as long as that leaves markedly fewer.
-    fn converge(&mut self, link: &SourceLink, outflow: &mut Outflow) -> Result<()> {
-        let mut before = usize::MAX;
-        loop {
-            let (dirty, start) = (outflow.dirty(false)?, Instant::now());
-            self.push(link, outflow, &dirty, None)?;
-            if dirty.len() <= FEW_PAGES {
-                return Ok(());
-            }
-            self.page_time = start.elapsed().div_f64(dirty.len() as f64);
-            if dirty.len() > before / 4 * 3 {
-                return Ok(());
-            }
-            before = dirty.len();
-        }
-    }
-
-    fn warm(&mut self, link: &SourceLink, outflow: &mut Outflow) -> Result<()> {
-        self.converge(link, outflow)?;
+    /// Does what can be done without a log of writes, while the guest keeps its huge pages and its
+    /// speed: it writes the cache back, and has the destination fetch what the guest is using.
+    fn warm(&mut self, link: &SourceLink, outflow: &mut Outflow<'a>) -> Result<()> {
         self.machine.publish_disks()?;
-        let Some(departure) = outflow.departure() else { return Ok(()) };
-        let hot = departure.hot(WARM_PAGES);
-        self.update(link, departure, hot.steady, Runs::default())?;
+        let Some(source) = outflow.paged() else { return Ok(()) };
+        source.park_extents();
+        let mut before = usize::MAX;
+        for turn in 0..MAX_UNLOGGED_ROUNDS {
+            let (start, source) = (Instant::now(), outflow.paged().expect("it is paged"));
+            let pages = source.steady_pages();
+            let bytes = self.push(link, outflow, &pages)?.bytes;
+            let source = outflow.paged().expect("it is paged");
+            let hot = (turn == 0).then(|| source.hot());
+            self.update(link, source, hot)?;
+            if start.elapsed() < LONG_ROUND || bytes > std::mem::replace(&mut before, bytes) / 2 {
+                break;
+            }
+        }
+        let log = Box::new(DirtyLog(&self.machine.vm, &self.machine.vcpus));
+        Ok(outflow.paged().expect("it is paged").start_log(log)?)
+    }
 
-        self.converge(link, outflow)?;
-        let departure = outflow.departure().expect("it had one before");
-        self.update(link, departure, Runs::default(), departure.hot(0).rewritten)
+    /// Sends dirty pages in rounds while the guest runs, until what is left takes only a moment.
+    fn converge(
+        &self,
+        link: &SourceLink,
+        outflow: &mut Outflow,
+        throttle: &Throttle,
+    ) -> Result<()> {
+        let mut convergence = Convergence::new(self.request.mode == Mode::Auto);
+        loop {
+            let dirty = outflow.dirty(false)?;
+            let mut round = self.push(link, outflow, &dirty)?;
+            if let (Some(source), start) = (outflow.paged(), Instant::now()) {
+                self.update(link, source, None)?;
+                round.time += start.elapsed();
+            }
+            let limit = Duration::from_millis(self.progress.max_blackout_ms().into());
+            match convergence.after(round, limit) {
+                Next::Stop => return self.machine.publish_disks(),
+                Next::Round(speed) if speed < 1.0 => {
+                    throttle.set_speed(speed);
+                    let percent = (100.0 * (1.0 - speed)).round();
+                    self.progress.update(|report| report.throttle_percent = percent);
+                }
+                Next::Round(_) => {}
+            }
+        }
     }
 
     fn update(
         &self,
         link: &SourceLink,
-        departure: &Departure,
-        warm_now: Runs,
-        warm_later: Runs,
+        source: &mut MigrationSource,
+        hot: Option<HotPages>,
     ) -> Result<()> {
-        match self.ask(
-            link,
-            &ToDestination::Update { changes: departure.changes(), warm_now, warm_later },
-        )? {
+        match self.ask(link, &ToDestination::Update { changes: source.changes(), hot })? {
             ToSource::Updated => Ok(()),
             _ => Err(ToSource::out_of_turn()),
         }
     }
 
+    /// Sends all that is left of a guest that has been stopped.
     fn blackout(&mut self, link: &SourceLink, outflow: &mut Outflow) -> Result<()> {
-        let mut owed = PageSet::new(self.machine.ram.region.pages());
-        let start = Instant::now();
-        let was_running = self.machine.pause();
-        self.stopped = Some((start, was_running));
+        let (_, was_running) = self.stopped.expect("the guest has been stopped");
         self.machine.publish_disks()?;
         let machine = self.machine.save()?;
-        let dirty = outflow.dirty(true)?;
+        let mut left = outflow.dirty(true)?;
 
-        // A quarter of the time is kept for the restore and the commit.
-        let deadline =
-            start + Duration::from_millis(self.progress.max_blackout_ms().into()) / 4 * 3;
-        let fits = Instant::now() + self.page_time.mul_f64(dirty.len() as f64) < deadline;
-        let deadline = match self.request.mode {
-            Mode::Flush => None,
-            Mode::Auto if !was_running => None,
-            Mode::Auto if fits => Some(deadline),
-            Mode::Auto | Mode::Handoff => Some(start),
-        };
-        let left = self.push(link, outflow, &dirty, deadline)?;
-        let handoff = !left.is_empty() || self.request.mode == Mode::Handoff;
-        self.progress
-            .update(|report| report.mode = Some(if handoff { Mode::Handoff } else { Mode::Flush }));
-        if !left.is_empty() {
-            left.iter().for_each(|page| owed.set(*page, true));
-            self.peer.owed.get_or_init(|| owed);
+        let mode = if self.request.mode == Mode::Handoff { Mode::Handoff } else { Mode::Flush };
+        self.progress.update(|report| report.mode = Some(mode));
+        if mode == Mode::Flush {
+            self.push(link, outflow, &std::mem::take(&mut left))?;
+        } else if !left.is_empty() {
+            outflow.paged().into_iter().for_each(|source| source.keep_mapped(&left));
+            let mut pending = PageSet::new(self.machine.ram.region.pages());
+            left.iter().for_each(|page| pending.set(*page, true));
+            self.peer.pending.get_or_init(|| pending);
+            self.progress.update(|report| report.bytes_remaining = (left.len() * PAGE_SIZE) as u64);
         }
 
         let stopped = Stopped {
             machine,
             was_running,
-            changes: outflow.departure().map(Departure::last_changes),
-            owed: left.iter().copied().collect(),
+            changes: outflow.paged().map(MigrationSource::last_changes),
+            pending: left.into_iter().collect(),
         };
         match self.ask(link, &ToDestination::Stopped(Box::new(stopped)))? {
             ToSource::Restored => Ok(()),
@@ -351,7 +358,7 @@ impl Source<'_> {
     }
 
     fn rejoin(&mut self) -> Result<SourceLink> {
-        if self.peer.owed.get().is_some() {
+        if self.peer.pending.get().is_some() {
             // A destination that needs no pages any more takes no connections for them.
             let _ = self.peer.serve_pages(self.patience());
         }
@@ -366,7 +373,7 @@ impl Source<'_> {
                     self.progress.moved(bytes);
                     return Ok(());
                 }
-                _ if self.peer.owed.get().is_none() => return Ok(()),
+                _ if self.peer.pending.get().is_none() => return Ok(()),
                 _ if self.destination.is_known_dead() => {
                     return Err(
                         MigrationError::Lost("the destination exited while it ran the VM").into()

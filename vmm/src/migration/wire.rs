@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use remote_mem::net::{self, Protocol, Stream, WireError};
-use remote_mem::{Changes, Channel, PageSet, Runs, Ticket};
+use remote_mem::{Changes, Channel, HotPages, PageSet, Runs, Ticket};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -23,9 +23,9 @@ use crate::machine::{MachineState, Manifest};
 use crate::{Error, Result};
 
 pub(super) const PROTOCOL: Protocol =
-    Protocol { name: "migration", magic: *b"brickMIG", version: 1 };
+    Protocol { name: "migration", magic: *b"brickMIG", version: 2 };
 /// The most pages in one [`ToDestination::Pages`].
-pub(super) const MAX_PAGES: usize = 256;
+pub(super) const MAX_PAGES: usize = 512;
 /// The largest frame, apart from its lists of pages.
 const MAX_FRAME: usize = 4 << 20;
 const PING_PERIOD: Duration = Duration::from_millis(200);
@@ -43,7 +43,7 @@ pub(super) struct Hello {
 pub(super) enum Purpose {
     /// A new migration. Only on this connection does `Go` count.
     Offer,
-    /// The destination answers with one byte, and may then ask for the pages that it is owed.
+    /// The destination answers with one byte, and may then ask for the pending pages.
     Pages(Channel),
     /// Asks how the hand-over ended. A destination that does not run the VM yet never will.
     Rejoin,
@@ -64,7 +64,7 @@ pub(super) struct Stopped {
     pub(super) was_running: bool,
     pub(super) changes: Option<Changes>,
     /// The pages that only the source has.
-    pub(super) owed: Runs,
+    pub(super) pending: Runs,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -73,11 +73,11 @@ pub(super) enum ToDestination {
     Offer(Box<Offer>),
     /// The pages that the bricks hold.
     Stored(PageSet),
-    /// Answered by `Updated`, once `warm_now` has been fetched.
+    /// Answered by `Updated`, once the destination has taken in the changes, and has fetched the
+    /// first of the hot pages if there is a list of them.
     Update {
         changes: Changes,
-        warm_now: Runs,
-        warm_later: Runs,
+        hot: Option<HotPages>,
     },
     /// Local RAM. The contents of `written` follow the frame.
     Pages {

@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 use remote_mem::{Health, Lease, PAGE_SIZE, Page, PageBuf, Pager, Region, Ticket, is_zero};
 
 pub(crate) use layout::{Extent, Layout};
-pub use report::{BrickReport, FaultTimes, MemoryReport, MemoryState};
+pub use report::{BrickReport, FaultTimes, MemoryReport, MemoryState, MissRate};
 pub(crate) use supply::Supply;
 use trace::Trace;
 
@@ -94,7 +94,7 @@ impl Ram {
             return Err(ConfigError::Direct("local_mib must be less than the VM's memory").into());
         }
         let (local, mut settings) = (layout.local, settings.for_lease());
-        settings.replicas = wanted.replicas as usize;
+        (settings.replicas, settings.threads) = (wanted.replicas as usize, config.vcpus as usize);
         let lease = match ticket {
             Some(ticket) => Lease::join(ticket, settings),
             None => {

@@ -68,6 +68,18 @@ pub struct FaultTimes {
     pub max: f64,
 }
 
+/// One point of the curve of misses against the size of the cache.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[non_exhaustive]
+pub struct MissRate {
+    /// A multiple of the size in force.
+    pub factor: f64,
+    /// That size of the cache.
+    pub cache_mib: usize,
+    /// The 4 KiB pages a second that it would have to fetch again after evicting them.
+    pub misses_per_second: f64,
+}
+
 /// How a VM's remote memory is faring. The counts start when the VM comes to this VMM.
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 #[non_exhaustive]
@@ -87,11 +99,23 @@ pub struct MemoryReport {
     pub placement: Vec<BrickReport>,
     /// Guest RAM in this host's cache.
     pub resident_mib: usize,
-    /// Of that, what differed from the bricks when background cleaning last looked.
+    /// Of that, what is in huge pages.
+    pub huge_mib: usize,
+    /// Of the cache, what differed from the bricks when background cleaning last looked.
     pub dirty_mib: usize,
+    /// The size of the cache that is in force: `cache_mib`, or less with `max_stall_percent`.
+    pub cache_target_mib: usize,
+    /// An estimate of the RAM that the guest has used in the last five seconds, cached or not.
+    pub working_set_mib: usize,
+    /// The share of the last five seconds in which any vCPU or device waited for the pager.
+    pub stall_percent: f64,
+    /// All such time.
+    pub stall_seconds: f64,
+    /// What the cache in force misses, and what larger ones would, in ascending order of size.
+    pub miss_curve: Vec<MissRate>,
     /// Guest RAM on the bricks.
     pub stored_mib: usize,
-    /// Faults served.
+    /// Faults served, but for those on pages that were in local RAM all along.
     pub faults: u64,
     /// How long they took.
     pub fault_us: FaultTimes,
@@ -115,7 +139,18 @@ impl MemoryReport {
         let mib = |pages: usize| (pages * PAGE_SIZE).div_ceil(1 << 20);
         let times = [counted.fault_mean, counted.fault_p50, counted.fault_p99, counted.fault_max];
         let [mean, p50, p99, max] = times.map(|time| time.as_nanos() as f64 / 1e3);
+        let point = |&(factor, rate): &(f64, f64)| MissRate {
+            factor,
+            #[allow(
+                clippy::cast_possible_truncation,
+                clippy::cast_sign_loss,
+                reason = "it is a size"
+            )]
+            cache_mib: (mib(counted.cache) as f64 * factor).round() as usize,
+            misses_per_second: rate.round(),
+        };
         Self {
+            cache_target_mib: remote.map_or(settings.cache_mib, |_| mib(counted.cache)),
             settings,
             state: MemoryState::of(&health),
             cause: health.cause().map(str::to_owned),
@@ -123,6 +158,11 @@ impl MemoryReport {
             segments: lease.map_or(0, |lease| lease.segments()),
             placement: lease.iter().flat_map(|lease| lease.holdings()).map(Into::into).collect(),
             resident_mib: mib(counted.resident),
+            huge_mib: mib(counted.huge),
+            working_set_mib: mib(counted.working_set),
+            stall_percent: (counted.stall * 1e4).round() / 1e2,
+            stall_seconds: counted.stalled.as_secs_f64(),
+            miss_curve: counted.miss_curve.iter().map(point).collect(),
             dirty_mib: mib(counted.dirty),
             stored_mib: mib(counted.stored),
             faults: counted.faults,

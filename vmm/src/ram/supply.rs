@@ -2,8 +2,7 @@
 //!
 //! Local and direct memory get a KVM slot for each plugged segment, so the guest cannot reach the
 //! others. Paged memory has one slot for the whole area, and its pager stores nothing of a vacant
-//! segment. Changing a slot there could deadlock: KVM would wait for a vCPU, the vCPU for the
-//! evictor, and the evictor for KVM's dirty log.
+//! segment. Changing a slot there would wait for every vCPU, and so for any brick that one waits for.
 
 use std::collections::BTreeSet;
 use std::ops::Range;

@@ -81,6 +81,13 @@ impl CpuModel {
         model
     }
 
+    /// What a new guest gets of a host's model. A saved guest may have more, and keeps it.
+    pub(crate) fn for_new_guest(&self) -> Self {
+        let mut model = self.clone();
+        model.cpuid.hide_async_page_faults();
+        model
+    }
+
     /// Checks that `host` can run a guest of this model whose RAM ends at `end`.
     pub(crate) fn check(
         &self,

@@ -29,6 +29,13 @@ const ZERO_FCS_FDS: Feature = Feature(7, 0, EBX, 13);
 const CMP_LEGACY: Feature = Feature(0x8000_0001, 0, ECX, 1);
 const INVARIANT_TSC: Feature = Feature(0x8000_0007, 0, EDX, 8);
 
+/// KVM's asynchronous page faults, and the two ways to deliver them.
+const ASYNC_PAGE_FAULTS: [Feature; 3] = [
+    Feature(0x4000_0001, 0, EAX, 4),
+    Feature(0x4000_0001, 0, EAX, 10),
+    Feature(0x4000_0001, 0, EAX, 14),
+];
+
 /// Features whose state is not saved, so that a guest that used them could not migrate.
 const UNSAVED_FEATURES: [Feature; 10] = [
     Feature(1, 0, ECX, 5),            // VMX
@@ -131,6 +138,14 @@ impl Cpuid {
         }
         cpuid.hide_unusable_features();
         cpuid
+    }
+
+    /// Keeps a new guest from asking to be told when a page that it has missed is ready.
+    ///
+    /// KVM fetches a page no second time until the guest has taken that notice. A guest that loses
+    /// the page again before then, and needs it in order to take interrupts, would wait for ever.
+    pub(super) fn hide_async_page_faults(&mut self) {
+        ASYNC_PAGE_FAULTS.into_iter().for_each(|feature| self.set(feature, false));
     }
 
     /// Hides the features that would crash a guest that relied on them. No running guest can miss

@@ -26,17 +26,15 @@ fn say_last(mut stream: &Stream, bytes: &[u8]) {
 
 fn request(random: &mut Rng, owner: &Borrower) -> Vec<u8> {
     let (code, count) = (random.u32(code::FETCH..=code::DISCARD), random.usize(..4));
-    let address = |_| {
-        Address(if random.bool() {
-            random.usize(..3 << 15)
-        } else {
-            edge(random).try_into().unwrap()
-        })
+    let mut number = |small: usize| {
+        if random.bool() { random.usize(..small) } else { edge(random).try_into().unwrap() }
     };
-    let addresses = Vec::from_iter((0..count).map(address));
-    let header = Header::new(code, count, edge(random), owner.epoch);
-    let sent = (0..count).filter(|index| code == code::WRITE && !header.is_zero(*index)).count();
-    [header.as_bytes(), addresses.as_bytes(), &vec![1; sent * PAGE_SIZE]].concat()
+    let run = |_| Run { first: Address(number(3 << 15)), pages: number(4) };
+    let runs = Vec::from_iter((0..count).map(run));
+    let sent =
+        runs.iter().filter(|_| code == code::WRITE).map(|run| run.pages.min(4)).sum::<usize>();
+    let header = Header::new(code, count, owner.epoch);
+    [header.as_bytes(), runs.as_bytes(), &vec![1; sent * PAGE_SIZE]].concat()
 }
 
 #[test]
@@ -123,18 +121,15 @@ fn no_reply_makes_a_link_panic() {
     fuzz::rounds(2000, |random| {
         let ((ours, mut theirs), mut reply) =
             (Socket::pair(Domain::UNIX, Type::STREAM, None).unwrap(), Vec::new());
-        let request = Header::new(random.u32(code::FETCH..=code::READ), 3, 0, epoch);
+        let request = Header::new(random.u32(code::FETCH..=code::READ), 3, epoch);
         send_pages(&mut reply, &request, &[1, 0, 2].map(|byte| [byte; PAGE_SIZE])).unwrap();
         let (header, pages) = reply.split_at(size_of::<Header>());
         theirs.set_nonblocking(true).unwrap();
         let _ = theirs.write_all(&[&damage(random, header), pages].concat());
         theirs.shutdown(Shutdown::Write).unwrap();
         if request.code == code::READ {
-            let _ = BulkLink::new(ours.into(), Shaping::default()).read(
-                epoch,
-                &addresses,
-                &mut [[0; PAGE_SIZE]; 3],
-            );
+            let pages = &mut [[0; PAGE_SIZE]; 3];
+            let _ = BulkLink::plain(ours.into()).read(epoch, &mut [(addresses[0], pages)]);
         } else {
             let mut link = StreamLink::new(ours.into()).unwrap();
             while link.receive(epoch, addresses[0]).is_ok() {}

@@ -1,4 +1,4 @@
-//! Which page leaves the cache next.
+//! Which page or extent leaves the cache next.
 
 mod adaptive;
 mod fifo;
@@ -9,14 +9,19 @@ mod tests;
 
 use serde::{Deserialize, Serialize};
 
+pub(super) use queues::Queues;
+
 use crate::Page;
 
 /// A replacement policy.
 ///
-/// The cache is an array of slots. A policy is given each slot whose page becomes resident, and has
-/// it until it is removed or chosen as the victim. It never hears of hits, because a pager does not
-/// see them. Calls are made under the lock that faults need, so they should take constant time, and
-/// only [`Self::resize`] should allocate.
+/// The cache is an array of slots, each of which holds a page or a whole extent. A policy is given
+/// each slot whose contents become resident, and has it until it is removed or chosen as the victim.
+/// It never hears of hits, because a pager does not see them. But an extent that it gives up is kept
+/// for a little longer, and comes back as a quick refault if it is touched meanwhile.
+///
+/// Calls are made under the lock that faults need, so they should take constant time, and only
+/// [`Self::resize`] should allocate.
 ///
 /// Pass one to [`crate::Pager::set_replacement`], or to have it in the VMM, name it in [`Policy`].
 ///
@@ -47,7 +52,7 @@ pub trait Replacement: Send {
     /// The page in `slot` has become resident.
     fn admit(&mut self, slot: u32, admission: Admission);
 
-    /// The page in `slot` has been discarded.
+    /// The page in `slot` has been discarded, or has been taken from the policy for another reason.
     fn remove(&mut self, slot: u32);
 
     /// Gives up the slot whose page is to leave next. `None` only if it has none.
@@ -58,17 +63,21 @@ pub trait Replacement: Send {
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Admission {
-    /// Its number.
+    /// Its number, or that of the first page of an extent.
     pub page: Page,
-    /// Whether a thread was waiting for it, as opposed to a guess.
+    /// The pages that the slot holds: 1, or 512 for an extent.
+    pub pages: usize,
+    /// Whether a thread was waiting for it, as opposed to read-ahead.
     pub wanted: bool,
-    /// If it was evicted before, the evictions since then: its refault distance.
+    /// If it was evicted before, the pages evicted since then: its refault distance.
     pub distance: Option<usize>,
+    /// Whether it is an extent that was last evicted without any of it having to be written.
+    pub was_read_only: bool,
 }
 
 impl Admission {
-    pub(super) fn unasked(page: Page) -> Self {
-        Self { page, wanted: false, distance: None }
+    pub(super) fn unasked(page: Page, pages: usize) -> Self {
+        Self { page, pages, wanted: false, distance: None, was_read_only: false }
     }
 }
 

@@ -18,7 +18,8 @@ struct Ends {
 }
 
 /// A slot is in one of the `N` at most.
-pub(super) struct Queues<const N: usize> {
+#[derive(Clone)]
+pub(in crate::pager) struct Queues<const N: usize> {
     nodes: Vec<Node>,
     ends: [Ends; N],
 }
@@ -31,16 +32,16 @@ impl<const N: usize> Default for Queues<N> {
 
 impl<const N: usize> Queues<N> {
     /// After this, slots below `slots` are pushed without allocating.
-    pub(super) fn reserve(&mut self, slots: usize) {
+    pub(in crate::pager) fn reserve(&mut self, slots: usize) {
         self.nodes.reserve_exact(slots.saturating_sub(self.nodes.len()));
     }
 
-    pub(super) fn length(&self, queue: u8) -> usize {
+    pub(in crate::pager) fn length(&self, queue: u8) -> usize {
         self.ends[usize::from(queue)].length
     }
 
     /// The `tag` means whatever the caller likes.
-    pub(super) fn push(&mut self, queue: u8, slot: u32, tag: u8) {
+    pub(in crate::pager) fn push(&mut self, queue: u8, slot: u32, tag: u8) {
         let ends = &mut self.ends[usize::from(queue)];
         let node = Node { older: ends.newest, newer: NONE, queue, tag };
         self.nodes.resize(self.nodes.len().max(slot as usize + 1), node);
@@ -50,7 +51,7 @@ impl<const N: usize> Queues<N> {
         (ends.newest, ends.length) = (slot, ends.length + 1);
     }
 
-    pub(super) fn remove(&mut self, slot: u32) {
+    pub(in crate::pager) fn remove(&mut self, slot: u32) {
         let Node { older, newer, queue, .. } = self.nodes[slot as usize];
         let ends = &mut self.ends[usize::from(queue)];
         *self.nodes.get_mut(older as usize).map_or(&mut ends.oldest, |it| &mut it.newer) = newer;
@@ -58,8 +59,20 @@ impl<const N: usize> Queues<N> {
         ends.length -= 1;
     }
 
+    /// The slots in `queue`, oldest first.
+    pub(in crate::pager) fn iter(&self, queue: u8) -> impl Iterator<Item = u32> {
+        let real = |slot: u32| (slot != NONE).then_some(slot);
+        let newer = move |slot: &u32| real(self.nodes[*slot as usize].newer);
+        std::iter::successors(real(self.ends[usize::from(queue)].oldest), newer)
+    }
+
+    /// The queue that `slot` is in, and its tag.
+    pub(in crate::pager) fn find(&self, slot: u32) -> (u8, u8) {
+        (self.nodes[slot as usize].queue, self.nodes[slot as usize].tag)
+    }
+
     /// Removes the oldest, and returns it with its tag.
-    pub(super) fn pop(&mut self, queue: u8) -> Option<(u32, u8)> {
+    pub(in crate::pager) fn pop(&mut self, queue: u8) -> Option<(u32, u8)> {
         let slot = self.ends[usize::from(queue)].oldest;
         let tag = self.nodes.get(slot as usize)?.tag;
         self.remove(slot);

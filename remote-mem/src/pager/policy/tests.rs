@@ -3,7 +3,7 @@ use std::collections::BTreeSet;
 use images::Pattern;
 
 use super::*;
-use crate::pager::table::Table;
+use crate::pager::table::{Limits, Table};
 
 const SPAN: usize = 16_384;
 const ACCESSES: u64 = 400_000;
@@ -11,13 +11,14 @@ const ACCESSES: u64 = 400_000;
 /// The misses in the second half of the accesses, against those of exact LRU.
 fn against_lru(policy: Policy, pattern: Pattern, slots: usize) -> f64 {
     let (mut table, mut misses) = (Table::new(SPAN), 0);
-    table.configure(policy, slots);
+    let limits = Limits { capacity: slots, ..Limits::default() };
+    table.configure(policy, limits);
     let accesses = pattern.over(SPAN);
     for step in 0..2 * ACCESSES {
         let page = Page::new(accesses.page(step));
-        if table.phase(page).is_none() {
-            if table.is_short_of(1) {
-                let victim = table.next_victim().unwrap();
+        if table.holder(page).is_none() {
+            if table.room.used() == slots {
+                let (victim, _) = table.next_victim().unwrap();
                 table.finish_eviction(victim);
             }
             assert!(table.begin_fill(page));
@@ -56,7 +57,10 @@ fn every_policy_gives_up_exactly_the_slots_that_it_has() {
                 }
                 3 if held.remove(&slot) => replacement.remove(slot),
                 _ if held.insert(slot) => {
-                    replacement.admit(slot, Admission { page: Page(0), wanted: true, distance })
+                    let (page, pages) = (Page(0), if random.bool() { 1 } else { 512 });
+                    let (wanted, was_read_only) = (random.bool(), random.bool());
+                    replacement
+                        .admit(slot, Admission { page, pages, wanted, distance, was_read_only })
                 }
                 _ => {}
             }

@@ -245,3 +245,12 @@ fn cmp_legacy_follows_the_number_of_vcpus_on_amd_alone() {
     amd.supported.edit(0x8000_0001, 0, |entry| entry.ecx &= !2);
     assert!(is_set(&amd, 2) && !is_set(&ice_lake(), 2));
 }
+
+#[test]
+fn asynchronous_page_faults_are_hidden_and_kvm_s_other_features_are_not() {
+    let mut cpuid = Cpuid::for_guest(&milan());
+    // A host must go on offering them to the guests that were saved with them.
+    assert_eq!(cpuid.get(0x4000_0001, 0)[EAX], 0x0100_7efb);
+    cpuid.hide_async_page_faults();
+    assert_eq!(cpuid.get(0x4000_0001, 0)[EAX], 0x0100_3aeb);
+}

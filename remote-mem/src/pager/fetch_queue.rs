@@ -1,46 +1,51 @@
-//! The fault thread's fetches from one port, which come back in order.
+//! A fault thread's fetches from one port, which come back in order.
 
 use std::collections::VecDeque;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::cache::{Cache, State};
-use crate::link::{Demand, LinkError, MAX_IN_FLIGHT, Port};
+use super::cache::Cache;
+use super::table::Table;
+use crate::link::{Demand, Generation, LinkError, MAX_IN_FLIGHT, Port};
 use crate::net::WireError;
-use crate::protocol::{Address, MAX_BATCH};
+use crate::protocol::Address;
 use crate::{PAGE_SIZE, Page};
 
 struct Fetch {
     page: Page,
     address: Address,
-    /// Whether a thread waits for it, as opposed to a guess.
+    /// Whether a thread waits for it, as opposed to read-ahead.
     wanted: bool,
     /// When an emulated link lets it arrive.
     due: Instant,
 }
 
-pub(super) struct Lane {
+pub(super) struct FetchQueue {
     pub(super) port: Arc<Port>,
+    /// The number of its fault thread.
+    thread: usize,
     demand: Option<Demand>,
+    generation: Generation,
     in_flight: VecDeque<Fetch>,
     /// The addresses of the last of `in_flight`, until they are sent.
     unsent: Vec<Address>,
 }
 
-impl Lane {
-    pub(super) fn new(port: Arc<Port>) -> Self {
-        let (in_flight, unsent) =
-            (VecDeque::with_capacity(MAX_IN_FLIGHT), Vec::with_capacity(MAX_BATCH));
-        Self { port, demand: None, in_flight, unsent }
+impl FetchQueue {
+    pub(super) fn new(port: Arc<Port>, thread: usize) -> Self {
+        let (in_flight, unsent) = (VecDeque::with_capacity(MAX_IN_FLIGHT), Vec::new());
+        Self { port, thread, demand: None, generation: Generation::default(), in_flight, unsent }
     }
 
     /// Changes to the port's new link, if it has one. Returns whether the port is still in use.
     pub(super) fn refresh(&mut self, cache: &Cache) -> bool {
-        let (new, open) = (self.port.take_demand(), !self.port.is_closed());
+        let (new, open) = (self.port.take_demand(self.thread), !self.port.is_closed());
         if new.is_some() || !open {
             self.abandon(cache);
-            self.demand = new;
+        }
+        if let Some((generation, demand)) = new {
+            (self.generation, self.demand) = (generation, Some(demand));
         }
         open
     }
@@ -48,15 +53,14 @@ impl Lane {
     /// Starts to fill `page`, if the link and the cache have room. [`Self::send`] must follow.
     pub(super) fn enqueue(
         &mut self,
-        state: &mut State,
+        table: &mut Table,
         (page, address): (Page, Address),
         wanted: bool,
-        now: Instant,
     ) -> bool {
         let Some(demand) = &mut self.demand else { return false };
-        let accepted = self.in_flight.len() < MAX_IN_FLIGHT && state.table.begin_fill(page);
+        let accepted = self.in_flight.len() < MAX_IN_FLIGHT && table.begin_fill(page);
         if accepted {
-            let due = demand.pacer.schedule(now, PAGE_SIZE);
+            let due = demand.pacer.schedule(Instant::now(), PAGE_SIZE);
             self.in_flight.push_back(Fetch { page, address, wanted, due });
             self.unsent.push(address);
         }
@@ -72,7 +76,7 @@ impl Lane {
         }
     }
 
-    /// Lands the next page, and returns whether anything has changed.
+    /// Maps the next page, and returns whether anything has changed.
     pub(super) fn collect(&mut self, cache: &Cache) -> bool {
         let (Some(demand), Some(fetch)) = (&mut self.demand, self.in_flight.front()) else {
             return false;
@@ -81,7 +85,10 @@ impl Lane {
         match demand.link.receive(cache.lease.epoch(), fetch.address) {
             Ok(Some(contents)) => {
                 let contents = std::slice::from_ref(contents);
-                cache.land(&mut cache.state.lock(), fetch.page, contents, fetch.wanted);
+                let mut state = cache.map_fetched(fetch.page, contents, fetch.wanted);
+                // This thread looks at its faults again anyway.
+                state.waiting_threads &= !(1 << self.thread);
+                cache.announce(state);
                 cache.counters.fetched.add(1);
                 self.in_flight.pop_front();
             }
@@ -94,11 +101,8 @@ impl Lane {
 
     fn fail(&mut self, cache: &Cache, error: &LinkError) {
         self.abandon(cache);
-        // A link ends when it has been replaced, which is no fault of the new one.
-        self.demand = self.port.take_demand();
-        if self.demand.is_none() {
-            self.port.fail(error);
-        }
+        self.port.fail(self.generation, error);
+        self.refresh(cache);
     }
 
     /// Drops the link. Its pages are absent again, and their faults go on waiting.
@@ -106,6 +110,7 @@ impl Lane {
         self.demand = None;
         let mut state = cache.state.lock();
         self.in_flight.drain(..).for_each(|fetch| state.table.abort_fill(fetch.page));
+        cache.announce(state);
     }
 
     /// When [`Self::collect`] has work at the latest, and what signals that it has some earlier.

@@ -3,30 +3,26 @@
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
-use parking_lot::{Mutex, MutexGuard};
-
 use super::cache::Cache;
-use super::writer::Writer;
+use super::writeback::Exclusive;
 use crate::lease::Unfinished;
-use crate::protocol::MAX_BATCH;
-use crate::{PAGE_SIZE, Page, PageBuf, Result};
+use crate::protocol::MAX_TRANSFER;
+use crate::{Page, Result};
 
 /// The pause while a brick has failed, but has not been dropped.
 const SOON: Duration = Duration::from_millis(20);
 /// The pause after no brick had room.
 const LATER: Duration = Duration::from_millis(500);
 
-pub(super) struct Mender<'a> {
+pub(super) struct ReplicaRepair<'a> {
     cache: &'a Cache,
-    writer: &'a Mutex<Writer>,
     /// The pages that have yet to be looked at, of the replica that is being built.
     job: Option<(Range<usize>, Unfinished)>,
-    buffer: Vec<PageBuf>,
 }
 
-impl<'a> Mender<'a> {
-    pub(super) fn new(cache: &'a Cache, writer: &'a Mutex<Writer>) -> Self {
-        Self { cache, writer, job: None, buffer: vec![[0; PAGE_SIZE]; MAX_BATCH] }
+impl<'a> ReplicaRepair<'a> {
+    pub(super) fn new(cache: &'a Cache) -> Self {
+        Self { cache, job: None }
     }
 
     pub(super) fn run(mut self) {
@@ -56,17 +52,17 @@ impl<'a> Mender<'a> {
         let (mut left, target) = job.unwrap_or((next.pages(), next));
         while !left.is_empty() && start.elapsed() < SOON {
             // A writer may be waiting for this very thread to drop a brick.
-            let Some(one_write_at_a_time) = self.writer.try_lock_for(SOON) else { break };
+            let Some(mut exclusive) = Exclusive::within(self.cache, SOON) else { break };
             let state = self.cache.state.lock();
             let stored =
                 left.by_ref().map(Page::new).filter(|page| state.table.stored().contains(*page));
-            let batch: Vec<_> = stored.take(MAX_BATCH).collect();
+            let batch: Vec<_> = stored.take(MAX_TRANSFER).collect();
             drop(state);
             if !batch.is_empty() {
-                lease.copy(&target, &batch, &mut self.buffer)?;
+                lease.copy(&target, &batch, &mut exclusive.buffer)?;
                 self.cache.counters.copied.add(batch.len());
             }
-            MutexGuard::unlock_fair(one_write_at_a_time);
+            exclusive.release_fairly();
         }
         if left.is_empty() {
             lease.finish(&target);
