@@ -19,6 +19,7 @@ mod qemu;
 mod rack;
 mod recovery;
 mod scan;
+mod sizing;
 mod subject;
 
 use std::fs;
@@ -53,6 +54,8 @@ pub(crate) enum Benchmark {
     Idle(idle::Arguments),
     /// Memory held against demand, in a simulation; and discards, beside fetches
     Elastic(elastic::Arguments),
+    /// The size of a cache with max_stall_percent over time, and across a change of phase
+    Sizing(sizing::Arguments),
     /// Placement in a large rack, beside fixed servers, in a simulation
     Rack(rack::Arguments),
 }
@@ -69,6 +72,7 @@ impl Benchmark {
             Self::Migrate(arguments) => arguments.run(),
             Self::Rack(arguments) => arguments.run(),
             Self::Scan(arguments) => arguments.run(),
+            Self::Sizing(arguments) => arguments.run(),
         }
     }
 }

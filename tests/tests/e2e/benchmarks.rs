@@ -77,6 +77,17 @@ fn a_halted_guest_is_measured_and_moved_at_each_size() -> Outcome {
 }
 
 #[test]
+fn a_cache_that_sizes_itself_is_sampled_in_two_phases() -> Outcome {
+    let (_, results) = bench("sizing --memory 128M --phases 1s,1s --interval 500ms")?;
+    for (phase, used_mib) in [(0, 16), (1, 32)] {
+        let phase = &results["phases"][phase];
+        let target = phase["samples"][1]["cache_target_mib"].as_f64();
+        assert!(phase["used_mib"] == used_mib && Some(0.0) < target && target <= Some(128.0));
+    }
+    Ok(())
+}
+
+#[test]
 fn the_cache_is_measured_against_its_baselines() -> Outcome {
     let (_, results) = bench("cache --memory 64M --runs 1")?;
     for (list, figure, count) in [("ratios", "ratio", 17), ("slowdowns", "slowdown", 20)] {
