@@ -42,7 +42,7 @@ impl Pool for FakePool {
         self.answer()
     }
 
-    fn take(&self, segment: usize) -> Result<(), PoolError> {
+    fn reserve_segment(&self, segment: usize) -> Result<(), PoolError> {
         assert!(segment < AREA_SEGMENTS);
         self.answer()
     }

@@ -53,7 +53,7 @@ pub trait Pool: Send + Sync {
     fn discard(&self, addresses: &[Range<u64>]) -> Result<(), PoolError>;
 
     /// Reserves `segment` and maps it into the guest. Does nothing if it is held already.
-    fn take(&self, segment: usize) -> Result<(), PoolError>;
+    fn reserve_segment(&self, segment: usize) -> Result<(), PoolError>;
 
     /// Releases every segment that is not in `segments`, which must be in ascending order.
     fn retain_segments(&self, segments: &[usize]) -> Result<(), PoolError>;

@@ -263,7 +263,7 @@ impl VirtioDevice for BalloonDevice {
         *shared = Shared { saved, ..Shared::default() };
     }
 
-    fn sources(&self) -> Vec<RawFd> {
+    fn event_sources(&self) -> Vec<RawFd> {
         vec![self.handle.kick.as_raw_fd()]
     }
 

@@ -213,7 +213,7 @@ impl MemDevice {
         let mut segments = bitmap.segments_of(&blocks);
         shared.may_have_unused_segments = true;
         drop(shared);
-        segments.try_for_each(|segment| pool.take(segment))?;
+        segments.try_for_each(|segment| pool.reserve_segment(segment))?;
         let mut shared = self.handle.shared.lock();
         shared.saved.blocks.set(blocks, true);
         shared.pool_error = None;
@@ -286,7 +286,7 @@ impl VirtioDevice for MemDevice {
         self.handle.shared.lock().has_driver = false;
     }
 
-    fn sources(&self) -> Vec<RawFd> {
+    fn event_sources(&self) -> Vec<RawFd> {
         vec![self.handle.kick.as_raw_fd()]
     }
 

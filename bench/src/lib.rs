@@ -5,7 +5,7 @@
 //!
 //! | Module | Job |
 //! |---|---|
-//! | `apps`, `boot`, `cache`, `elastic`, `faults`, `idle`, `migrate`, `rack`, `scan`, `sizing` | One [`Benchmark`] each, with its options |
+//! | `apps`, `boot`, `cache`, `checkpoint`, `elastic`, `faults`, `idle`, `migrate`, `rack`, `scan`, `sizing` | One [`Benchmark`] each, with its options |
 //! | `limits` | The ranges of the options, and parsers that enforce them |
 //! | `link` | The options that choose a transport or a running brick, and guests that use them |
 //! | `floor` | The floors for pages and for extents, and the guests that run on them |
@@ -17,6 +17,7 @@
 mod apps;
 mod boot;
 mod cache;
+mod checkpoint;
 mod elastic;
 mod faults;
 mod floor;
@@ -55,6 +56,8 @@ pub enum Benchmark {
     Scan(scan::Arguments),
     /// Measure live migration, against QEMU's pre-copy and post-copy
     Migrate(migrate::Arguments),
+    /// Measure checkpoints and clones, against QEMU's save and restore
+    Checkpoint(checkpoint::Arguments),
     /// Measure a halted guest's CPU use and migration blackout, by guest size
     Idle(idle::Arguments),
     /// Simulate how closely an elastic VM follows its demand, and measure discards against fetches
@@ -82,6 +85,7 @@ impl Benchmark {
             Self::Cache(arguments) => arguments.run(),
             Self::Scan(arguments) => arguments.run(),
             Self::Migrate(arguments) => arguments.run(),
+            Self::Checkpoint(arguments) => arguments.run(),
             Self::Idle(arguments) => arguments.run(),
             Self::Elastic(arguments) => arguments.run(),
             Self::Sizing(arguments) => arguments.run(),
@@ -96,6 +100,7 @@ impl Benchmark {
             Self::Faults(arguments) => arguments.validate(),
             Self::Scan(arguments) => arguments.validate(),
             Self::Migrate(arguments) => arguments.validate(),
+            Self::Checkpoint(arguments) => arguments.validate(),
             Self::Idle(arguments) => arguments.validate(),
             Self::Sizing(arguments) => arguments.validate(),
             Self::Boot(_) | Self::Cache(_) | Self::Elastic(_) | Self::Rack(_) => Ok(()),
@@ -110,6 +115,7 @@ impl Benchmark {
             Self::Cache(arguments) => &arguments.output,
             Self::Scan(arguments) => &arguments.output,
             Self::Migrate(arguments) => &arguments.output,
+            Self::Checkpoint(arguments) => &arguments.output,
             Self::Idle(arguments) => &arguments.output,
             Self::Elastic(arguments) => &arguments.output,
             Self::Sizing(arguments) => &arguments.output,

@@ -44,7 +44,7 @@ impl RegisteredRegion {
     /// Reads a batch of pending faults without blocking, and calls `handle` with the page of each.
     pub(crate) fn read_faults(&self, mut handle: impl FnMut(Page)) {
         let start = self.region.as_ptr().addr();
-        self.uffd.read_faults(|address| handle(Page::new((address - start) / PAGE_SIZE)));
+        self.uffd.read_faults(|address, _| handle(Page::new((address - start) / PAGE_SIZE)));
     }
 
     /// Maps a missing `page` with `contents`, and wakes the threads that wait for it.
@@ -114,7 +114,7 @@ impl ExtentExchange {
     /// Reads a batch of pending faults without blocking, and calls `handle` with the extent of each.
     pub(crate) fn read_faults(&self, mut handle: impl FnMut(usize)) {
         let start = self.region.as_ptr().addr();
-        self.uffd.read_faults(|address| handle((address - start) / EXTENT_SIZE));
+        self.uffd.read_faults(|address, _| handle((address - start) / EXTENT_SIZE));
     }
 
     /// Maps the buffer's contents at the `missing` extent, and takes the resident `victim` out of

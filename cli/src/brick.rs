@@ -71,7 +71,7 @@ pub(crate) struct Arguments {
 
 #[derive(Subcommand)]
 enum Command {
-    /// List a brick's leases, and show which are orphans
+    /// List a brick's leases and checkpoints, and show which are orphans
     List {
         #[command(flatten)]
         brick: Target,
@@ -83,7 +83,7 @@ enum Command {
     Reclaim {
         #[command(flatten)]
         brick: Target,
-        /// The leases, as `list` names them
+        /// The leases, as `list` names them, or checkpoints whose files are lost
         #[arg(required_unless_present = "all")]
         leases: Vec<LeaseId>,
         /// Reclaim every orphan
@@ -249,24 +249,33 @@ fn list(brick: &BrickClient, as_json: bool) -> Result<()> {
             fields["id"] = lease.id.to_string().into();
             fields
         });
-        let all = json!({ "capacity_mib": capacity_mib, "free_mib": free_mib, "stopping": status.stopping, "leases": leases.collect::<Vec<_>>() });
+        let checkpoints = status.checkpoints.iter().map(|checkpoint| {
+            let mut fields = json!(checkpoint);
+            fields["id"] = checkpoint.id.to_string().into();
+            fields
+        });
+        let all = json!({ "capacity_mib": capacity_mib, "free_mib": free_mib, "stopping": status.stopping, "leases": leases.collect::<Vec<_>>(), "checkpoints": checkpoints.collect::<Vec<_>>(), "sealed_bytes": status.sealed_bytes });
         return Ok(writeln!(io::stdout(), "{all:#}")?);
     }
     writeln!(io::stdout(), "{free_mib} MiB of {capacity_mib} MiB are free")?;
     if status.stopping {
         writeln!(io::stdout(), "it lends no more, and stops once these leases have gone")?;
     }
-    let rows = status.leases.into_iter().map(|lease| {
+    let rows = status.leases.iter().map(|lease| {
         let owner = lease.orphaned_ms.map_or("connected".into(), |ms| {
             format!("orphan for {}", humantime::format_duration(Duration::from_secs(ms / 1000)))
         });
         [
             lease.id.to_string(),
-            lease.name,
+            lease.name.clone(),
             lease.segments.to_string(),
             table::format_mib(lease.resident_bytes),
             owner,
         ]
     });
-    table::print(&["LEASE", "NAME", "SEGMENTS", "IN USE", "OWNER"], rows)
+    table::print(&["LEASE", "NAME", "SEGMENTS", "IN USE", "OWNER"], rows)?;
+    if status.sealed_bytes > 0 {
+        crate::checkpoint::print_list(&status)?;
+    }
+    Ok(())
 }

@@ -18,7 +18,7 @@ use anyhow::{Context, Result, ensure};
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 use nix::sys::signal::Signal;
 use nix::sys::socket::{ControlMessage, MsgFlags, UnixAddr, sendmsg};
-use remote_mem::{Brick, BrickHandover, LeaseStatus};
+use remote_mem::{Brick, BrickHandover, CheckpointStatus, LeaseStatus};
 
 use crate::signals::StopSignals;
 
@@ -64,7 +64,15 @@ fn describe(lease: &LeaseStatus) -> String {
     format!("{:?}, lease {}: {remedy}", lease.name, lease.id)
 }
 
-/// Handles `requests` until the process may exit: when a stopping brick has no leases left, when a
+/// Like [`describe`], for a checkpoint.
+fn describe_checkpoint(checkpoint: &CheckpointStatus) -> String {
+    format!(
+        "checkpoint {} of {:?}: unless its VM runs and moves it, use `brickvm checkpoint repair` or `delete`",
+        checkpoint.id, checkpoint.name
+    )
+}
+
+/// Handles `requests` until the process may exit: when a stopping brick holds nothing any more, when a
 /// second stop signal forces it, or when `restart` has handed the memory over. `tick` is called
 /// several times a second, and ends the loop by returning false. `restart` is given a function that
 /// tells whether the brick has been asked to stop by now.
@@ -101,7 +109,9 @@ pub(crate) fn serve(
             Err(_) => {}
         }
         if stopping_since.get().is_some() {
-            let leases = Vec::from_iter(brick.status().leases.iter().map(describe));
+            let status = brick.status();
+            let checkpoints = status.checkpoints.iter().map(describe_checkpoint);
+            let leases = Vec::from_iter(status.leases.iter().map(describe).chain(checkpoints));
             if leases.is_empty() {
                 return;
             }
@@ -116,6 +126,9 @@ pub(crate) fn serve(
     }
     for lease in brick.status().leases {
         log::warn!("the memory of {:?}, lease {}, ends with this brick", lease.name, lease.id);
+    }
+    for checkpoint in brick.status().checkpoints {
+        log::warn!("a part of checkpoint {} ends with this brick", checkpoint.id);
     }
 }
 

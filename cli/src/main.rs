@@ -10,6 +10,7 @@
 //! | `brick`, `private_brick` | Run a brick, or list and reclaim its leases |
 //! | `brick_lifecycle` | Stops or restarts a brick without losing memory |
 //! | `status`, `top`, `migrate`, `resize`, `control` | Clients of a VMM's REST API |
+//! | `checkpoint` | Takes checkpoints, and works on their files |
 //! | `rack` | A rack's daemons, and the clients of its API |
 //! | `certificates` | Manages a rack's certificates, and defines `--tls` |
 //! | `doctor`, `demo`, `image`, `lab`, `cpu_baseline`, `manual` | The commands of those names |
@@ -20,6 +21,7 @@
 mod brick;
 mod brick_lifecycle;
 mod certificates;
+mod checkpoint;
 mod choices;
 mod control;
 mod cpu_baseline;
@@ -88,9 +90,9 @@ struct NoOptions {}
 #[derive(Subcommand)]
 enum Command {
     /// Lend this host's RAM to VMs
-    Brick(brick::Arguments),
-    /// Boot a VM, with its console on standard input and output
-    Run(WithSocket<run::Arguments>),
+    Brick(Box<brick::Arguments>),
+    /// Boot a VM or start one from a checkpoint, with its console on standard input and output
+    Run(Box<WithSocket<run::Arguments>>),
     /// Boot a VM from QEMU's arguments, as the binary also does under the name qemu-system-x86_64
     Qemu,
     /// Show the VM at --api-sock, its memory and its last migration
@@ -105,6 +107,8 @@ enum Command {
     Snapshot(WithSocket<control::Snapshot>),
     /// Load a snapshot into the idle VMM at --api-sock, and run it
     Restore(WithSocket<control::Restore>),
+    /// Freeze a running VM on its bricks, to clone it or to take it over later
+    Checkpoint(checkpoint::Arguments),
     /// Move the VM at --api-sock to another VMM
     Migrate(WithSocket<migrate::Arguments>),
     /// Decide which side runs the VM, when the migration at --api-sock is in doubt
@@ -121,7 +125,7 @@ enum Command {
     Doctor(certificates::TlsOption),
     /// Boot Debian's kernel on a brick, fill its memory, move it, and check it
     Demo,
-    /// Measure boots, faults, the cache, migrations, elastic sizing and placement
+    /// Measure boots, faults, the cache, migrations, checkpoints, elastic sizing and placement
     #[command(subcommand)]
     Bench(bench::Benchmark),
     /// Put a guest's kernel, initrd and disk in a folder
@@ -163,6 +167,7 @@ fn dispatch(Arguments { api_sock, firecracker, command }: Arguments) -> Result<E
         Some(Command::Resume(resume)) => control::resume(&client(resume.api_sock))?,
         Some(Command::Snapshot(snapshot)) => snapshot.options.run(&client(snapshot.api_sock))?,
         Some(Command::Restore(restore)) => restore.options.run(&client(restore.api_sock))?,
+        Some(Command::Checkpoint(checkpoint)) => checkpoint.run(client)?,
         Some(Command::Migrate(migrate)) => migrate.options.run(client(migrate.api_sock))?,
         Some(Command::Resolve(resolve)) => resolve.options.run(&client(resolve.api_sock))?,
         Some(Command::Resize(resize)) => resize.options.run(&client(resize.api_sock))?,

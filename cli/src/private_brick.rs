@@ -1,7 +1,7 @@
 //! The emulated brick that a VMM starts for itself when it has `--cache` and no `--brick`.
 //!
 //! The brick is a separate process, so that the VM can migrate to another VMM on this host and
-//! outlive the first. It exits once its VMM has let go of it and it holds no lease.
+//! outlive the first. It exits once its VMM has let go of it and it holds no lease and no checkpoint.
 
 use std::io::{self, BufRead, BufReader};
 use std::os::unix::process::CommandExt;
@@ -22,6 +22,9 @@ const ORPHAN_AGE: Duration = Duration::from_secs(5);
 
 /// The capacity, in MiB, for a VM whose size is not known yet. Only pages that are written use RAM.
 pub(crate) const UNKNOWN_VM_MIB: usize = (4 << 20) + SEGMENT_MIB;
+
+/// The brick has room for this many times its VM's RAM, which is for checkpoints and clones.
+const MAX_COPIES: usize = 1024;
 
 /// A handle to a running private brick.
 pub(crate) struct PrivateBrick {
@@ -58,8 +61,8 @@ impl Arguments {
         let folder = tempfile::Builder::new().prefix("brickvm-").tempdir()?;
         let requests = brick_lifecycle::watch_signals()?;
         let url = Endpoint::Unix(folder.path().join("brick"));
-        let mut settings =
-            BrickSettings::new((self.memory_mib << 20).next_multiple_of(SEGMENT_SIZE));
+        let capacity = (self.memory_mib << 20).next_multiple_of(SEGMENT_SIZE);
+        let mut settings = BrickSettings::new(capacity.saturating_mul(MAX_COPIES));
         // The brick stands in for local RAM, which is overcommitted too.
         settings.overcommit = true;
         let listener = Listener::bind(&url, false).inspect_err(|error| println!("{error}"))?;
@@ -69,7 +72,7 @@ impl Arguments {
         let restart = |_: &dyn Fn() -> bool| bail!("a private brick cannot restart");
         brick_lifecycle::serve(&brick, &requests, restart, || {
             brick.reclaim_orphans(ORPHAN_AGE);
-            !brick.status().leases.is_empty()
+            !brick.status().is_empty()
         });
         Ok(())
     }

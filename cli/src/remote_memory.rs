@@ -21,7 +21,7 @@ pub(crate) struct RemoteMemoryOptions {
     /// How much guest RAM this host keeps; without --brick, the rest is on a private emulated brick
     /// [default with --brick: a quarter of its maximum] [variable: BRICKVM_CACHE_SIZE]
     #[arg(long, value_name = "SIZE", value_parser = units::parse_mib)]
-    cache: Option<usize>,
+    pub(crate) cache: Option<usize>,
     /// Let the cache shrink below its size for as long as the guest waits for its memory during less
     /// than this share of the time [default: 0, which keeps the whole cache]
     #[arg(long, value_name = "PERCENT", value_parser = units::parse_percent)]

@@ -1,5 +1,5 @@
-//! `brickvm run`, which boots a VM from brickvm's own options, with its console on standard input
-//! and output.
+//! `brickvm run`, which boots a VM from brickvm's own options or starts one from a checkpoint, with
+//! its console on standard input and output.
 
 use std::path::{self, Path, PathBuf};
 
@@ -8,18 +8,42 @@ use clap::Args;
 use disk_path::DiskFormat;
 use text::units;
 use vm_types::SEGMENT_MIB;
-use vmm::{BootSource, CpuFeatures, Drive, Elastic, NetworkInterface, OnReboot, VmConfig};
+use vmm::{BootSource, CpuFeatures, Drive, Elastic, LoadAs, NetworkInterface, OnReboot, VmConfig};
 
 use crate::cpu_baseline;
 use crate::file_allowlist::FileAllowlist;
 use crate::launcher::VmmOptions;
+use crate::overrides::OverrideOptions;
 use crate::remote_memory::RemoteMemoryOptions;
+
+/// The options that describe a VM, which a checkpoint does by itself.
+const FIXED_BY_CHECKPOINT: [&str; 18] = [
+    "kernel",
+    "initrd",
+    "cmdline",
+    "disk",
+    "net",
+    "cpus",
+    "cpu_baseline",
+    "memory",
+    "max_memory",
+    "no_reboot",
+    "brick",
+    "max_stall",
+    "replicas",
+    "access",
+    "local",
+    "policy",
+    "no_prefetch",
+    "max_dirty",
+];
+const OVERRIDES: [&str; 3] = ["override_disk", "override_net", "override_vsock"];
 
 #[derive(Args)]
 pub(crate) struct Arguments {
     /// A bzImage, or an ELF with or without a PVH entry
-    #[arg(long, value_name = "FILE")]
-    kernel: PathBuf,
+    #[arg(long, value_name = "FILE", required_unless_present = "checkpoint", conflicts_with_all = OVERRIDES)]
+    kernel: Option<PathBuf>,
     /// The kernel's initial RAM disk
     #[arg(long, value_name = "FILE")]
     initrd: Option<PathBuf>,
@@ -40,14 +64,25 @@ pub(crate) struct Arguments {
     #[arg(long, value_name = "FILE", value_parser = cpu_baseline::parse)]
     cpu_baseline: Option<CpuFeatures>,
     /// The RAM that the guest boots with, and is guaranteed
-    #[arg(long, value_name = "SIZE", value_parser = units::parse_mib)]
-    memory: usize,
+    #[arg(long, value_name = "SIZE", required_unless_present = "checkpoint", value_parser = units::parse_mib)]
+    memory: Option<usize>,
     /// Let the guest's RAM grow up to this size as it needs, and shrink again
     #[arg(long, value_name = "SIZE", value_parser = units::parse_mib)]
     max_memory: Option<usize>,
     /// Exit when the guest reboots
     #[arg(long)]
     no_reboot: bool,
+    /// Start a clone of the VM in this checkpoint, on its bricks, instead of booting one
+    #[arg(long, value_name = "FILE", conflicts_with_all = FIXED_BY_CHECKPOINT)]
+    checkpoint: Option<PathBuf>,
+    /// Be the checkpoint's VM itself, and not a clone. Its present VMM is fenced, and its disks go back to the checkpoint
+    #[arg(long, requires = "checkpoint", conflicts_with = "kernel")]
+    take_over: bool,
+    /// Take the VM over even if its VMM cannot be fenced for sure. Be sure that it is dead
+    #[arg(long, requires = "take_over", conflicts_with = "kernel")]
+    force: bool,
+    #[command(flatten)]
+    overrides: OverrideOptions,
     #[command(flatten)]
     vmm: VmmOptions,
     #[command(flatten)]
@@ -90,6 +125,13 @@ impl Arguments {
     /// API.
     pub(crate) fn serve(self, socket: Option<&Path>) -> Result<()> {
         let mut launcher = self.vmm.launcher(socket);
+        if let Some(path) = &self.checkpoint {
+            let role =
+                if self.take_over { LoadAs::TakeOver { force: self.force } } else { LoadAs::Clone };
+            let mut overrides = self.overrides.overrides();
+            overrides.cache_mib = self.remote_memory.cache;
+            return launcher.run(|vmm| Ok(vmm.load_checkpoint(path, role, &overrides, true)?));
+        }
         // A private brick waits for its first lease for as long as its handle lives.
         let private = self.remote_memory.apply(&mut launcher.settings, self.max_lease_mib())?;
         let config = self.config()?;
@@ -105,20 +147,21 @@ impl Arguments {
     /// Returns the most RAM, in MiB, that the VM can lease. The hot-plug area is leased in whole
     /// segments.
     fn max_lease_mib(&self) -> usize {
-        let extra = self.max_memory.map_or(0, |max| max.saturating_sub(self.memory));
-        self.memory.saturating_add(extra.next_multiple_of(SEGMENT_MIB))
+        let memory = self.memory.unwrap_or_default();
+        let extra = self.max_memory.map_or(0, |max| max.saturating_sub(memory));
+        memory.saturating_add(extra.next_multiple_of(SEGMENT_MIB))
     }
 
     /// Builds the VM's configuration, with absolute paths that stay valid after a migration.
     fn config(&self) -> Result<VmConfig> {
         let mut boot = BootSource::default();
-        boot.kernel = path::absolute(&self.kernel)?;
+        boot.kernel = path::absolute(self.kernel.clone().unwrap_or_default())?;
         boot.command_line = self.cmdline.clone();
         boot.initrd = self.initrd.as_ref().map(path::absolute).transpose()?;
         let mut config = VmConfig::default();
         config.boot = Some(boot);
         config.vcpus = self.cpus;
-        config.memory_mib = self.memory;
+        config.memory_mib = self.memory.unwrap_or_default();
         config.entropy = true;
         config.resizing.elastic = self.max_memory.map(Elastic::new);
         config.cpu_baseline = self.cpu_baseline.clone();

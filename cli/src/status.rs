@@ -7,7 +7,9 @@ use clap::Args;
 use rest::{Client, ClientError};
 use serde_json::{Value, json};
 use text::table::{self, variant_name};
-use vmm::{Access, ElasticReport, MemoryReport, MemoryState, MigrationReport, MigrationStatus};
+use vmm::{Access, ElasticReport, MemoryReport, MemoryState, MigrationReport, MigrationStatus, ScheduleReport};
+
+use crate::checkpoint::describe_schedule;
 
 #[derive(Args)]
 pub(crate) struct Arguments {
@@ -23,8 +25,12 @@ impl Arguments {
         let migration: MigrationReport = vmm.get("/migration")?;
         let memory: Option<MemoryReport> = optional(vmm.get("/remote-memory"))?;
         let elastic: Option<ElasticReport> = optional(vmm.get("/elastic-memory"))?;
+        let schedule: Option<ScheduleReport> = optional(vmm.get("/checkpoint/schedule"))?;
         if self.json {
-            let all = json!({ "instance": instance, "machine": machine, "remote_memory": memory, "elastic_memory": elastic, "migration": migration });
+            let all = json!({
+                "instance": instance, "machine": machine, "remote_memory": memory, "elastic_memory": elastic,
+                "migration": migration, "checkpoint_schedule": schedule,
+            });
             return Ok(writeln!(io::stdout(), "{all:#}")?);
         }
 
@@ -39,6 +45,7 @@ impl Arguments {
             rows.extend(elastic.iter().flat_map(elastic_rows));
         }
         rows.extend(memory.iter().flat_map(memory_rows));
+        rows.extend(schedule.iter().map(|schedule| ("checkpoints", describe_schedule(schedule))));
         rows.extend(migration.listen.as_ref().map(|url| ("listening", url.to_string())));
         if migration.status != MigrationStatus::None {
             rows.push(("migration", summary(&migration)));

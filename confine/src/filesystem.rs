@@ -55,8 +55,8 @@ pub fn has_landlock() -> bool {
 }
 
 /// Restricts this thread, and all threads that it starts, to the `allowed` paths and the system
-/// files that every VMM needs. Even there it can execute nothing, and create only regular files and
-/// sockets.
+/// files that every VMM needs. Even there it can execute nothing, and create only regular files,
+/// folders and sockets. It can make hard links only to files that it may write.
 ///
 /// Fails if a readable or writable path does not exist, or if `allowed` names any path and the
 /// kernel has no Landlock.
@@ -70,7 +70,8 @@ pub fn restrict_files(allowed: &AllowedPaths) -> Result<(), Error> {
     }
     let read = make_bitflags!(AccessFs::{ReadFile | ReadDir});
     let write = read
-        | make_bitflags!(AccessFs::{WriteFile | Truncate | MakeReg | MakeSock | RemoveFile | IoctlDev});
+        | make_bitflags!(AccessFs::{WriteFile | Truncate | MakeReg | MakeSock | RemoveFile | IoctlDev})
+        | make_bitflags!(AccessFs::{MakeDir | RemoveDir | Refer});
     let sockets = make_bitflags!(AccessFs::{MakeSock});
     let allows_all_paths = *allowed == AllowedPaths::default();
     let (system, devices) = if allows_all_paths {

@@ -76,6 +76,7 @@ const SETUP: &[c_long] = &[
     SYS_renameat, SYS_renameat2, SYS_fchmod, SYS_dup, SYS_dup2, SYS_dup3, SYS_pipe2, SYS_socketpair,
     SYS_listen, SYS_eventfd2, SYS_epoll_create1, SYS_timerfd_create, SYS_memfd_create, SYS_userfaultfd,
     SYS_getuid, SYS_geteuid, SYS_getgid, SYS_getegid, SYS_getpgrp, SYS_sysinfo, SYS_capget, SYS_linkat,
+    SYS_mkdir, SYS_rmdir,
 ];
 
 // The type field that all ioctls of a driver share, under its name in Linux's headers.

@@ -95,6 +95,13 @@ fn only_what_is_allowed_can_be_reached_and_nothing_can_be_run() {
                 expected
             );
             assert!(symlink("/", folders[2].path().join("link")).is_err());
+            let inner = tempfile::tempdir_in(&folders[2]).unwrap();
+            let link =
+                |index: usize| fs::hard_link(&files[index], inner.path().join(index.to_string()));
+            assert_eq!(
+                [0, 1, 2].map(|index| link(index).is_ok()),
+                expected.map(|(_, writable)| writable)
+            );
             assert!(Command::new("true").status().is_err());
         });
     }

@@ -25,7 +25,7 @@ pub trait Chipset: Send + Sync {
     fn set_ioeventfd(&self, address: u64, doorbell: &EventFd, attached: bool);
 
     /// Passes the guest's request for a power-off or a reset on to the VMM.
-    fn request(&self, request: PowerRequest);
+    fn request_power(&self, request: PowerRequest);
 
     /// Signals an edge on an interrupt line.
     fn pulse_irq(&self, line: u32) {

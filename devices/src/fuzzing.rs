@@ -39,7 +39,7 @@ impl Chipset for NullChipset {
 
     fn set_ioeventfd(&self, _: u64, _: &EventFd, _: bool) {}
 
-    fn request(&self, _: PowerRequest) {}
+    fn request_power(&self, _: PowerRequest) {}
 }
 
 /// Returns guest RAM in which any 16-bit length fits at any 16-bit address.
@@ -91,7 +91,12 @@ pub fn virtio_entropy(data: &[u8]) {
 pub fn virtio_net(data: &[u8]) {
     let (tap, host) = UnixDatagram::pair().unwrap();
     tap.set_nonblocking(true).and(host.set_nonblocking(true)).unwrap();
-    let net = Net::new(Tap::fake(tap).into(), [2; 6], Some(1500), [no_limit(), no_limit()].into());
+    let net = Net::new(
+        crate::PacketBuffer::new(Tap::fake(tap).into()).unwrap().into(),
+        [2; 6],
+        Some(1500),
+        [no_limit(), no_limit()].into(),
+    );
     drive(net, data, |input| drop(host.send(input.chunk())));
 }
 

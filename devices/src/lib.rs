@@ -62,14 +62,15 @@ use vm_memory::GuestMemoryMmap;
 pub use bus::{Bus, BusDevice};
 pub use chipset::{Chipset, PowerRequest};
 pub use dirty_bitmap::DirtyBitmap;
-pub use host::{Disk, HostError, Tap, VsockListener};
+pub use host::{Backup, Clusters, Disk, HostError, Tap, VsockListener};
 pub use legacy::{AcpiPm, Console, I8042, ResetPort, Rtc, Serial};
 pub use lifecycle::{Device, DeviceState, StateError};
 pub use pci::{PciBus, PciFunction, PciWindow};
 pub use rate_limiter::{RateLimit, RateLimiter, TokenBucket};
 pub use virtio::{
-    BackgroundCall, Block, BlockBackend, Description, Entropy, InFlight, Net, Request, Role,
-    Served, SharedRange, Stall, VhostUser, VirtioDevice, VirtioMmio, VirtioPci, Vsock,
+    BackgroundCall, Block, BlockBackend, Description, Entropy, InFlight, Net, PacketBuffer,
+    PacketMark, Request, Role, Served, SharedRange, Stall, VhostUser, VirtioDevice, VirtioMmio,
+    VirtioPci, Vsock,
 };
 pub use worker::Kick;
 pub use worker::RunLoop;

@@ -36,7 +36,7 @@ impl Chipset for FakeChipset {
         self.doorbells.lock().push((address, attached));
     }
 
-    fn request(&self, _: PowerRequest) {}
+    fn request_power(&self, _: PowerRequest) {}
 }
 
 /// Reads `N` bytes of the registers of `device`, as the bus would.

@@ -161,6 +161,7 @@ fn pages_survive_a_restart_of_the_brick(brick: Brick) -> Brick {
 
 /// Runs the whole suite with bricks that listen at `urls`.
 fn conforms(urls: [&str; 2], tls: Option<&Tls>) {
+    crate::checkpoint::tests::checkpoints_conform(urls[0], tls);
     replicas_survive_resizing_and_the_death_of_a_brick(urls, tls);
     let [first, second] = urls.map(|url| Brick::with_tls(url, 2, tls));
     let bricks = [pages_survive_a_restart_of_the_brick(first), second];

@@ -41,6 +41,8 @@ pub enum Error {
     Rdma(#[from] RdmaError),
     #[error("cannot use {path:?} as the brick's memory: {cause}")]
     MemoryFile { path: std::path::PathBuf, cause: io::Error },
+    #[error("the checkpoint cannot be used: {0}")]
+    Checkpoint(String),
     #[error("{0}")]
     Unavailable(String),
     #[error("a cache of {0} bytes is too small to run in; give it at least 1 MiB")]
@@ -68,6 +70,16 @@ fn replicas_hint(replicas: usize) -> String {
 }
 
 impl Error {
+    /// Returns whether the error shows that a brick's process has ended, and its memory with it.
+    pub(crate) fn is_gone(&self) -> bool {
+        use io::ErrorKind::{ConnectionRefused, NotFound};
+        match self {
+            Self::Unreachable { url: Endpoint::Unix(_), cause } if cause.kind() == NotFound => true,
+            Self::Unreachable { cause, .. } => cause.kind() == ConnectionRefused,
+            other => matches!(other, Self::Restarted(_)),
+        }
+    }
+
     /// Returns a function for `map_err` that reports a system call's error as "cannot `action`".
     pub(crate) fn system<E: Into<io::Error>>(action: &'static str) -> impl Fn(E) -> Self {
         move |cause| Self::System { action, cause: cause.into() }
@@ -99,8 +111,26 @@ pub enum BrickError {
     StaleEpoch,
     #[error("the lease's owner is connected; stop its VMM first")]
     InUse,
+    #[error("another VMM has taken the VM over from a checkpoint")]
+    TakenOver,
+    #[error(
+        "it has no room for the checkpoint's pages, which take capacity besides the VM's segments; \
+         delete checkpoints, or move the VM to larger bricks"
+    )]
+    FullOfCheckpoints,
+    #[error("the VM has {0} checkpoints and ancestors there, which is the most; delete some")]
+    TooDeep(usize),
+    #[error("the checkpoint has been deleted; remove its file with `brickvm checkpoint delete`")]
+    Deleted,
     #[error("the request is invalid")]
     Invalid,
     #[error("{0}")]
     Other(String),
+}
+
+impl BrickError {
+    /// Returns the refusal for a brick that cannot create or map a file.
+    pub(crate) fn mapping(cause: io::Error) -> Self {
+        Self::Other(format!("it cannot map memory: {cause}"))
+    }
 }

@@ -5,6 +5,8 @@
 
 use std::ops::{BitAnd, BitOr, Not, Range};
 
+use serde::{Deserialize, Serialize};
+
 use crate::{PAGE_SIZE, Page, PageBuf};
 
 pub(crate) const EXTENT_PAGES: usize = 512;
@@ -16,7 +18,7 @@ pub(crate) const MASK_WORDS: usize = EXTENT_PAGES / 64;
 pub(crate) type ExtentBuf = [PageBuf; EXTENT_PAGES];
 
 /// The number of an extent in a region.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub(crate) struct Extent(pub(crate) u32);
 
 impl Extent {
@@ -67,12 +69,24 @@ impl Page {
 }
 
 /// A set of pages within one extent, with one bit for each subpage.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) struct PageMask(pub(crate) [u64; MASK_WORDS]);
 
 impl PageMask {
     pub(crate) const EMPTY: Self = Self([0; MASK_WORDS]);
     pub(crate) const FULL: Self = Self([u64::MAX; MASK_WORDS]);
+
+    /// Returns the mask of consecutive `subpages`.
+    pub(crate) fn from_range(subpages: Range<usize>) -> Self {
+        // The bits of the word at `index` that stand for subpages below `end`.
+        let below = |end: usize, index: usize| match end.saturating_sub(index * 64) {
+            bits @ ..64 => (1 << bits) - 1,
+            _ => u64::MAX,
+        };
+        Self(std::array::from_fn(|index| {
+            below(subpages.end, index) & !below(subpages.start, index)
+        }))
+    }
 
     pub(crate) fn contains(&self, subpage: usize) -> bool {
         self.0[subpage / 64] >> (subpage % 64) & 1 != 0
@@ -198,6 +212,7 @@ mod tests {
         let runs = [0..1, 5..64, 65..200, 448..512];
         let mask = PageMask::from_iter(runs.iter().cloned().flatten());
         assert!(mask.runs().eq(runs) && mask.count() == 259);
+        assert_eq!(PageMask::from_range(65..200), PageMask::from_iter(65..200));
         assert!((!mask).runs().eq([1..5, 64..65, 200..448]));
         assert_eq!((PageMask::FULL.runs().count(), PageMask::EMPTY.runs().count()), (1, 0));
     }

@@ -1,4 +1,5 @@
-//! The ids of bricks, leases and segments, the keys of leases, and the epochs of their owners.
+//! The ids of bricks, leases, segments and generations, the keys of leases, and the epochs and terms
+//! of their owners.
 
 use std::fmt;
 use std::num::ParseIntError;
@@ -80,9 +81,50 @@ impl FromStr for LeaseId {
     }
 }
 
+/// The id of a checkpoint. It has the form of a lease's, and a brick frees either by its id.
+pub type CheckpointId = LeaseId;
+
+/// Identifies a VM across take-overs, each of which gives it a new lease. A clone starts a lineage
+/// of its own.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) struct Lineage {
+    /// Whoever knows this secret can end the lineage's leases, but cannot read them.
+    pub(crate) token: Key,
+    /// Advances with each take-over, by a bid, as a lease's epoch does with each migration.
+    pub(crate) term: Epoch,
+}
+
+impl Lineage {
+    pub(crate) fn new() -> Self {
+        Self { token: Key(random()), term: Epoch::first() }
+    }
+
+    /// Returns whether `other` is of the same lineage, and its term could not outbid this one.
+    pub(crate) fn supersedes(&self, other: &Self) -> bool {
+        self.token.matches(&other.token) && self.term.after_bid(other.term) != other.term
+    }
+}
+
+/// One of the states that a checkpoint has had. Later ones compare as greater.
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
+pub(crate) struct Generation {
+    /// The counter of the [`Lineage::term`] in which the generation was made.
+    pub(crate) term: u64,
+    /// Counts the attempts within a term, whichever checkpoint they were for.
+    pub(crate) sequence: u64,
+}
+
+impl Generation {
+    pub(crate) fn next(self) -> Self {
+        Self { sequence: self.sequence.saturating_add(1), ..self }
+    }
+}
+
 /// The random id of a brick. A brick that restarts without a handover gets a new one, from which
 /// clients learn that their memory is gone.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub(crate) struct BrickId(pub(crate) u64);
 
 /// The id of a segment on one brick. A brick counts them from 1, and never reuses one.

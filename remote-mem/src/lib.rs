@@ -64,6 +64,7 @@
 //! | Grow and shrink | [`Lease::reserve_growable`], [`Pager::grow`], [`Pager::shrink`] |
 //! | Tune and observe the cache | [`PagerSettings`], [`Statistics`], [`Replacement`] |
 //! | Migrate memory to another process | [`MigrationSource`], [`Lease::join`], [`Lease::acquire`] |
+//! | Freeze memory on its bricks, and start copies of it | [`Pager::freeze`], [`CheckpointWriter`], [`HeldCheckpoint`] |
 //! | Map a local brick's memory, with no cache | [`Lease::map_into`] |
 //! | Encrypt and authenticate | [`LeaseSettings::tls`], and the re-exported crate [`net`] |
 //! | List a brick's leases, and free orphans | [`BrickClient`] |
@@ -76,6 +77,7 @@
 //! | `brick` | The server |
 //! | `pager` | Page faults, eviction, write-back and migration |
 //! | `lease` | The segment table, ownership, replication, and reconnecting to bricks |
+//! | `checkpoint` | Taking checkpoints, and forking, fencing and repairing them |
 //! | `link` | The client's end of each transport: sockets, shared memory and RDMA |
 //! | `protocol`, `identity` | The messages between clients and bricks, and the ids and keys in them |
 //! | `page`, `extent`, `page_set` | Page numbers, and sets of them |
@@ -84,6 +86,7 @@
 //! | `sys` | userfaultfd, mappings and verbs: all of the `unsafe` code |
 
 mod brick;
+mod checkpoint;
 #[cfg(test)]
 mod conformance;
 mod error;
@@ -104,18 +107,21 @@ mod sys;
 mod workers;
 
 pub use brick::{Brick, BrickHandover, BrickSettings};
+pub use checkpoint::{
+    Checkpoint, CheckpointPlacement, CheckpointWriter, Fork, HeldCheckpoint, Term,
+};
 pub use error::{BrickError, Error};
 pub use health::Health;
-pub use identity::{Epoch, LeaseId};
+pub use identity::{CheckpointId, Epoch, LeaseId};
 pub use lease::{BrickClient, BrickPlacement, Lease, LeaseSettings, MAX_REPLICAS, SegmentTable};
 pub use net;
 pub use page::{PAGE_SIZE, Page, PageBuf, SEGMENT_SIZE, is_zero};
 pub use page_set::{PageRuns, PageSet};
 pub use pager::{
-    Admission, FaultRecord, MigrationSource, PageChanges, Pager, PagerSettings, Policy,
+    Admission, FaultRecord, Frozen, MigrationSource, PageChanges, Pager, PagerSettings, Policy,
     Replacement, Statistics, WriteLog, serve_pages,
 };
-pub use protocol::{BrickStatus, Channel, LeaseStatus, Shaping};
+pub use protocol::{BrickStatus, Channel, CheckpointStatus, LeaseStatus, Shaping};
 pub use rdma::RdmaSettings;
 pub use sys::verbs::{RdmaError, RdmaPort, RdmaPriority};
 pub use sys::{FilePages, Region, UserfaultSupport};

@@ -1,7 +1,8 @@
 //! The wire protocol between a client and a brick.
 //!
 //! After the greeting, the client sends one [`AdminRequest`] as a CBOR frame, and gets one
-//! [`AdminReply`]. That ends the connection, unless the request was an `Attach`.
+//! [`AdminReply`]. That ends the connection, unless the request was an `Attach`, or a
+//! `Checkpoint`, after which the messages of [`checkpoint`] follow.
 //!
 //! An attached connection carries binary, little-endian *I/O requests*: a [`Header`], its [`Run`]s,
 //! and for a write their pages. The brick replies to each in order, with a header and for a read
@@ -9,6 +10,8 @@
 //! connection.
 //!
 //! The names of the serialised fields and variants are part of the protocol.
+
+pub(crate) mod checkpoint;
 
 use std::collections::BTreeMap;
 use std::io::{self, IoSlice, IoSliceMut, Read, Write};
@@ -20,10 +23,10 @@ use serde::{Deserialize, Serialize};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use crate::extent::EXTENT_PAGES;
-use crate::identity::{BrickId, Key, SegmentId};
+use crate::identity::{BrickId, Key, Lineage, SegmentId};
 use crate::page::SEGMENT_PAGES;
 use crate::sys::verbs::{QueuePairAddress, RemoteAddress};
-use crate::{BrickError, Epoch, LeaseId, PAGE_SIZE, PageBuf};
+use crate::{BrickError, CheckpointId, Epoch, LeaseId, PAGE_SIZE, PageBuf};
 
 pub(crate) const PROTOCOL: Protocol = Protocol { name: "brick", magic: *b"brickMEM", version: 2 };
 /// How often a client repeats its bid as a heartbeat, and so gets a [`HeartbeatStatus`].
@@ -38,6 +41,9 @@ pub(crate) const MAX_FETCH_PAGES: usize = 64;
 pub(crate) const MAX_TRANSFER_PAGES: usize = EXTENT_PAGES;
 /// The most pages in one `DISCARD`. Bids for the lease wait while the brick frees them.
 pub(crate) const MAX_DISCARD_PAGES: usize = 4096;
+/// What a memfd has in the place of its owner's nonce, which is odd, once its lease has layers. The
+/// pages must then be read through a socket.
+pub(crate) const LAYERED_OWNER: u64 = 2;
 
 /// The kind of traffic that a connection carries.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -72,6 +78,9 @@ pub(crate) enum AdminRequest {
         channel: Channel,
         /// The client's RDMA queue pair. The brick connects to it only if the epoch owns the lease.
         queue: Option<(QueuePairAddress, Epoch)>,
+        /// Lets the brick say that the lease has been taken over, once it has forgotten the lease.
+        #[serde(default)]
+        lineage: Option<Lineage>,
     },
     /// Asks for the file that holds the lease's memory, for direct access.
     Map { brick: BrickId, lease: LeaseId, key: Key },
@@ -79,8 +88,12 @@ pub(crate) enum AdminRequest {
     Release { lease: LeaseId, key: Key, epoch: Epoch },
     /// Frees `segments`. Those that the lease does not have are ignored.
     Return { lease: LeaseId, key: Key, epoch: Epoch, segments: Vec<SegmentId> },
-    /// Ends an orphaned lease at an operator's request, and frees its segments.
+    /// Frees an orphaned lease or a checkpoint, at an operator's request.
     Reclaim { lease: LeaseId },
+    /// Turns the connection into one for requests about a checkpoint.
+    Checkpoint { brick: BrickId, id: CheckpointId, key: Key },
+    /// Bids for a new term of a lineage. If the bid wins, the leases of all earlier terms end.
+    Fence(Lineage),
 }
 
 /// A request to create a lease, or to add segments to it.
@@ -99,6 +112,8 @@ pub(crate) struct LendRequest {
     pub(crate) in_use: usize,
     /// The number of segments that the lease should have on the brick afterwards.
     pub(crate) total: usize,
+    #[serde(default)]
+    pub(crate) lineage: Option<Lineage>,
 }
 
 /// A brick's reply to an [`AdminRequest`].
@@ -158,12 +173,41 @@ pub struct BrickStatus {
     pub(crate) id: BrickId,
     /// The number of segments that the brick can lend in all.
     pub capacity_segments: usize,
-    /// The number of segments that are not lent.
+    /// The number of segments that are neither lent, nor needed for `sealed_bytes`.
     pub free_segments: usize,
     /// Whether the brick has stopped lending, and waits for its leases to move to other bricks.
     pub stopping: bool,
     /// The leases that have segments on the brick.
     pub leases: Vec<LeaseStatus>,
+    /// The checkpoints that have segments on the brick.
+    #[serde(default)]
+    pub checkpoints: Vec<CheckpointStatus>,
+    /// The RAM that checkpoints take, and that their clones share. Each page counts once.
+    #[serde(default)]
+    pub sealed_bytes: u64,
+}
+
+impl BrickStatus {
+    /// Returns whether the brick holds neither a lease nor a checkpoint.
+    pub fn is_empty(&self) -> bool {
+        self.leases.is_empty() && self.checkpoints.is_empty()
+    }
+}
+
+/// One checkpoint, as one brick sees it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct CheckpointStatus {
+    /// The id to pass to [`crate::BrickClient::reclaim`].
+    pub id: CheckpointId,
+    /// The name of the lease that the checkpoint was first taken of.
+    pub name: String,
+    /// The number of segments that the checkpoint has on this brick.
+    pub segments: usize,
+    /// The seconds since the brick got the checkpoint's newest state.
+    pub age_s: u64,
+    /// The most layers that a read of one page may have to look at.
+    pub layers: usize,
 }
 
 /// One lease, as one brick sees it.
@@ -176,7 +220,8 @@ pub struct LeaseStatus {
     pub name: String,
     /// The number of segments that the lease has on this brick.
     pub segments: usize,
-    /// The RAM that the lease's pages take on this brick.
+    /// The RAM that the lease's pages take on this brick, without those that it shares with
+    /// checkpoints.
     pub resident_bytes: u64,
     /// The [counter](Epoch::counter) of the lease's current epoch.
     pub epoch: u64,
@@ -249,6 +294,8 @@ pub(crate) mod code {
     pub(crate) const BID: u32 = 4;
     /// Zeroes pages, and frees their RAM.
     pub(crate) const DISCARD: u32 = 5;
+    /// Says that pages have been written by RDMA, so that the next checkpoint includes them.
+    pub(crate) const MARK: u32 = 6;
 
     pub(crate) const OK: u32 = 0x100;
     /// The request's epoch does not own the lease, or the connection has been detached.

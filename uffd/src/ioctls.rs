@@ -22,6 +22,7 @@ const UFFD_FEATURE_MOVE: u64 = 1 << 16;
 const UFFDIO_REGISTER_MODE_MISSING: u64 = 1 << 0;
 const UFFDIO_REGISTER_MODE_WP: u64 = 1 << 1;
 const UFFDIO_WRITEPROTECT_MODE_WP: u64 = 1 << 0;
+const UFFD_PAGEFAULT_FLAG_WP: u64 = 1 << 1;
 
 /// The ioctl type of `/dev/userfaultfd`.
 const USERFAULTFD_IOC: u8 = 0xaa;
@@ -191,10 +192,11 @@ impl Userfaultfd {
         unsafe { self.ioctl(UFFDIO_UNREGISTER, &mut UffdioRange::from(range)) }
     }
 
-    /// Write-protects the pages in `range`, which must be registered with write protection.
-    pub fn write_protect(&self, range: Range<usize>) -> nix::Result<()> {
-        let mut argument =
-            UffdioWriteprotect { range: range.into(), mode: UFFDIO_WRITEPROTECT_MODE_WP };
+    /// Turns write protection `on` for the pages in `range`, which must be registered for it. Turning
+    /// it off wakes the threads that are blocked there.
+    pub fn set_write_protection(&self, range: Range<usize>, on: bool) -> nix::Result<()> {
+        let mode = if on { UFFDIO_WRITEPROTECT_MODE_WP } else { 0 };
+        let mut argument = UffdioWriteprotect { range: range.into(), mode };
         // SAFETY: the argument is a `uffdio_writeprotect`. The call changes when accesses complete,
         // not what is mapped.
         unsafe { self.ioctl(UFFDIO_WRITEPROTECT, &mut argument) }
@@ -244,12 +246,14 @@ impl Userfaultfd {
     }
 
     /// Reads up to 16 queued faults without blocking, and calls `on_fault` with each address.
-    pub fn read_faults(&self, mut on_fault: impl FnMut(usize)) {
+    ///
+    /// The second argument says whether the page is write-protected, as opposed to missing.
+    pub fn read_faults(&self, mut on_fault: impl FnMut(usize, bool)) {
         // The handshake enabled no other event, so every message is a page fault.
         let mut messages = [UffdMsg::default(); FAULTS_PER_READ];
         let bytes = (&self.file).read(messages.as_mut_bytes()).unwrap_or(0);
         for message in &messages[..bytes / size_of::<UffdMsg>()] {
-            on_fault(message.address);
+            on_fault(message.address, message.flags & UFFD_PAGEFAULT_FLAG_WP != 0);
         }
     }
 }

@@ -6,11 +6,13 @@
 //! | `remote_memory`, `memory_report` | The settings and the statistics of remote memory |
 //! | `elastic` | The size of a VM that grows and shrinks |
 //! | `migration` | The parameters and the status of a live migration |
+//! | `checkpoint` | The settings and the statistics of a schedule of checkpoints |
 //! | [`cpu`] | Sets of CPU features |
 //! | `mac_address` | A NIC's MAC address |
 
 #![forbid(unsafe_code)]
 
+mod checkpoint;
 pub mod cpu;
 mod elastic;
 mod mac_address;
@@ -18,6 +20,7 @@ mod memory_report;
 mod migration;
 mod remote_memory;
 
+pub use checkpoint::{ScheduleReport, ScheduleSettings};
 pub use cpu::CpuFeatures;
 pub use elastic::{Decision, ElasticReport, ElasticState};
 pub use mac_address::{MacAddress, MacAddressError};

@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 
 use balloon::NamedDevice;
 use devices::{
-    Block, BlockBackend, Console, Disk, Entropy, Net, RateLimiter, Stall, Tap, VhostUser, Vsock,
-    VsockListener,
+    Block, BlockBackend, Console, Disk, Entropy, Net, PacketBuffer, RateLimiter, Stall, Tap,
+    VhostUser, Vsock, VsockListener,
 };
 use disk_path::DiskFormat;
 
@@ -17,9 +17,15 @@ use crate::host::Host;
 use crate::kvm::Vm;
 use crate::{Drive, Error, MacAddress, NetworkInterface, Result, VmConfig};
 
+/// The delay before each announcement of the guest's MAC addresses. A switch may miss the first,
+/// for example if its port has only just come up.
+const ANNOUNCE_DELAYS: [Duration; 3] =
+    [Duration::ZERO, Duration::from_millis(50), Duration::from_millis(250)];
+
 /// The tap and the rate limiters of one NIC.
 pub(crate) struct NicBackend {
     pub(crate) tap: Arc<Tap>,
+    pub(crate) output: Arc<PacketBuffer>,
     pub(crate) mac: MacAddress,
     /// The limiters for receiving and for sending.
     pub(crate) limiters: Arc<[RateLimiter; 2]>,
@@ -70,10 +76,12 @@ impl NicBackend {
     fn open(config: &NetworkInterface) -> Result<Self> {
         let [receive, send] =
             config.limits.map(|limit| RateLimiter::new(limit).map_err(creation_error));
+        let tap = Arc::new(
+            Tap::open(&config.tap).map_err(Error::device("network interface", &config.id))?,
+        );
         Ok(Self {
-            tap: Tap::open(&config.tap)
-                .map_err(Error::device("network interface", &config.id))?
-                .into(),
+            output: PacketBuffer::new(tap.clone()).map_err(creation_error)?.into(),
+            tap,
             mac: config.mac,
             limiters: [receive?, send?].into(),
         })
@@ -82,7 +90,7 @@ impl NicBackend {
     /// Creates the virtio-net device. It uses vhost-net if it can, unless `config` says otherwise.
     fn virtio_device(&self, config: &NetworkInterface, vm: &Vm) -> Result<Net> {
         let mut net =
-            Net::new(self.tap.clone(), self.mac.octets(), config.mtu, self.limiters.clone());
+            Net::new(self.output.clone(), self.mac.octets(), config.mtu, self.limiters.clone());
         if config.vhost != Some(false)
             && let Err(cause) = net.use_vhost(&vm.memory)
         {
@@ -179,6 +187,23 @@ impl Backends {
             vsock.take_path()?;
         }
         Ok(())
+    }
+
+    /// Announces the guest's MAC addresses in the background, so that switches learn its new port.
+    pub(crate) fn announce(&self) {
+        let taps = Vec::from_iter(self.nics.iter().map(|nic| (Arc::downgrade(&nic.tap), nic.mac)));
+        if !taps.is_empty() {
+            let _ = crate::spawn("announce", move || {
+                for delay in ANNOUNCE_DELAYS {
+                    std::thread::sleep(delay);
+                    for (tap, mac) in &taps {
+                        if let Some(tap) = tap.upgrade() {
+                            tap.announce(mac.octets());
+                        }
+                    }
+                }
+            });
+        }
     }
 
     /// Closes the disks and unlinks the vsock socket, for a process that exits without dropping its

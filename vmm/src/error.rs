@@ -3,6 +3,7 @@
 use std::io;
 
 use crate::ConfigError;
+use crate::checkpoint::CheckpointError;
 use crate::migration::MigrationError;
 use crate::snapshot::SnapshotError;
 use crate::x86::{BootError, CpuError};
@@ -33,6 +34,10 @@ pub enum Error {
     Migration(#[from] MigrationError),
     #[error(transparent)]
     Snapshot(#[from] SnapshotError),
+    #[error(transparent)]
+    Checkpoint(#[from] CheckpointError),
+    #[error("another VMM has taken the VM over from a checkpoint, so it has stopped here")]
+    TakenOver,
     #[error(
         "cannot open /dev/kvm: {0}; turn on virtualisation in the firmware, load the kvm module, \
          and add this user to the group that owns the device"

@@ -2,6 +2,7 @@
 //! files that the input names.
 
 use crate::Overrides;
+use crate::checkpoint::file;
 use crate::machine::Manifest;
 pub use crate::migration::fuzzing::migration_message;
 use crate::snapshot::{Snapshot, frame_state};
@@ -15,6 +16,18 @@ pub fn snapshot(data: &[u8]) {
     }
 }
 
+/// Parses `data` as a checkpoint's file, and as the body of one whose checksum is right.
+pub fn checkpoint_file(data: &[u8]) {
+    for bytes in [data, &file::FORMAT.frame(data)] {
+        if let Ok(checkpoint) = file::parse(bytes, "checkpoint".as_ref()) {
+            let written = file::FORMAT.frame(&net::encode(&checkpoint));
+            assert!(
+                file::parse(&written, "checkpoint".as_ref()).is_ok_and(|read| read == checkpoint)
+            );
+        }
+    }
+}
+
 /// Validates `manifest` as a VMM does, and derives from it what needs no host.
 pub(crate) fn check_manifest(Manifest { mut config, cpu, .. }: Manifest) {
     if Overrides::default().apply(&mut config).is_ok() {
@@ -24,4 +37,4 @@ pub(crate) fn check_manifest(Manifest { mut config, cpu, .. }: Manifest) {
 }
 
 #[cfg(test)]
-fuzz_support::replay!(migration_message, snapshot);
+fuzz_support::replay!(checkpoint_file, migration_message, snapshot);

@@ -77,7 +77,7 @@ impl Settings {
 
 /// Why the monitor's main loop is woken.
 pub(crate) enum Wakeup {
-    /// The guest may have asked to reset or power off, or may have crashed.
+    /// The guest may have asked to reset or power off, or may have crashed or been taken over.
     Stop,
     /// A drive has stalled, or has recovered.
     Stall,

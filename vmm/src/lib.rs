@@ -12,12 +12,15 @@
 //! | `backends` | The host's side of those devices: disks, taps and sockets |
 //! | `ram` | Guest RAM, which is local, paged or direct; its layout, hot-plug, report and traces |
 //! | `migration` | Live migration to another process |
-//! | `snapshot`, `pending_file` | Saving a machine to files and loading it; files that appear only when complete |
+//! | `snapshot` | Saving a machine to files, and loading it |
+//! | `checkpoint` | Freezing a running machine on its bricks; clones and take-overs |
+//! | `stored_format`, `pending_file` | The frame of what those two store; files that appear only when complete |
 //! | `kvm` | The VM, its dirty log and its vCPU threads: all the `unsafe` code |
 //! | `x86` | The memory map, ACPI, boot protocols, CPUID and register state |
 
 mod backends;
 mod board;
+mod checkpoint;
 mod config;
 mod error;
 mod event;
@@ -32,6 +35,7 @@ mod pending_file;
 mod ram;
 mod shared;
 mod snapshot;
+mod stored_format;
 #[cfg(test)]
 mod testing;
 mod x86;
@@ -40,6 +44,7 @@ pub use balloon::{
     Balloon, BalloonStatus, Elastic, ElasticChange, Hotplug, HotplugStatus, Resizing, SizeError,
     Statistics,
 };
+pub use checkpoint::{CheckpointError, CheckpointFile, CheckpointSummary, LoadAs};
 pub use config::{
     BootSource, ConfigError, Drive, DriveOverride, FileSystem, NetworkInterface, NetworkOverride,
     OnReboot, Overrides, VmConfig, Vsock,
@@ -55,7 +60,7 @@ pub use snapshot::SnapshotError;
 pub use vm_types::{
     Access, BrickReport, CpuFeatures, Decision, ElasticReport, ElasticState, FaultTimes,
     MacAddress, MemoryReport, MemoryState, MigrationReport, MigrationRequest, MigrationStatus,
-    MissRate, Mode, Phase, RemoteMemory, RemoteMemoryChange,
+    MissRate, Mode, Phase, RemoteMemory, RemoteMemoryChange, ScheduleReport, ScheduleSettings,
 };
 pub use x86::{BootError, CpuError, host_cpu_features};
 

@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::backends::Backends;
 use crate::board::{Board, BoardState};
+use crate::checkpoint::Checkpoints;
 use crate::event::Observers;
 use crate::host::Host;
 use crate::kvm::{self, StopReason, Vcpu, VcpuThreads, Vm};
@@ -29,6 +30,13 @@ pub(crate) struct Manifest {
     /// The segments of the hot-plug area that the machine holds.
     #[serde(default)]
     pub(crate) plugged: Vec<usize>,
+}
+
+impl Manifest {
+    /// Returns the manifest of a machine whose disks may have any size, and that has no plugged RAM.
+    pub(crate) fn without_disk_sizes(config: VmConfig, cpu: CpuModel) -> Self {
+        Self { config, cpu, disk_sizes: Vec::new(), plugged: Vec::new() }
+    }
 }
 
 /// The saved state of a paused machine, without its RAM.
@@ -50,6 +58,7 @@ pub(crate) struct Machine {
     pub(crate) vcpus: VcpuThreads,
     pub(crate) board: Board,
     pub(crate) backends: Backends,
+    pub(crate) checkpoints: Checkpoints,
     pub(crate) ram_pool: Arc<RamPool>,
     pub(crate) ram: Ram,
     pub(crate) vm: Arc<Vm>,
@@ -106,6 +115,9 @@ impl Machine {
     ) -> Result<Self> {
         let kvm = kvm::open()?;
         let ram = Ram::new(config, segment_table, &host.settings)?;
+        if let Some(lease) = ram.lease() {
+            lease.on_takeover(host.on_stop());
+        }
         let vm = Arc::new(Vm::new(
             &kvm,
             ram.region.clone(),
@@ -135,6 +147,7 @@ impl Machine {
             vcpus,
             board,
             backends,
+            checkpoints: Checkpoints::default(),
             ram_pool,
             ram,
             vm,
@@ -180,7 +193,7 @@ impl Machine {
     }
 
     /// Calls `change` with the machine paused, without notifying the observers of the pause.
-    pub(crate) fn while_paused(&self, change: impl FnOnce() -> Result<()>) -> Result<()> {
+    pub(crate) fn while_paused<T>(&self, change: impl FnOnce() -> Result<T>) -> Result<T> {
         let was_running = self.pause_silently();
         let result = change();
         self.acquire_and_run_silently(was_running).and(result)
@@ -250,7 +263,16 @@ impl Machine {
 
     /// Gives the machine's segments back and closes its disks. It cannot run afterwards.
     pub(crate) fn release(&self) {
+        let has_ended = self.ram.is_owned() && !self.is_taken_over();
         self.backends.close(|| self.release_ram());
+        if has_ended {
+            self.checkpoints.remove_clone_folder();
+        }
+    }
+
+    /// Returns whether another VMM has taken the VM over from one of its checkpoints.
+    pub(crate) fn is_taken_over(&self) -> bool {
+        self.ram.lease().is_some_and(remote_mem::Lease::is_taken_over)
     }
 
     fn release_ram(&self) {

@@ -39,6 +39,8 @@ pub(crate) struct State {
     pub(crate) boot_warning: Option<&'static str>,
     /// The name of the operation that holds the [`OperationLock`], for error messages.
     current_operation: Option<&'static str>,
+    /// The number of threads that wait for that lock, apart from a schedule's.
+    waiting_commands: usize,
     quitting: bool,
 }
 
@@ -66,11 +68,13 @@ impl Shared {
         should_abort: fn(&State) -> bool,
     ) -> Result<OperationLock> {
         let mut state = self.state.lock();
+        state.waiting_commands += 1;
         self.operation_ended.wait_while_for(
             &mut state,
             |state| state.current_operation.is_some() && !should_abort(state),
             timeout,
         );
+        state.waiting_commands -= 1;
         match state.current_operation {
             Some(_) if state.migration.as_ref().is_some_and(|progress| progress.is_in_doubt()) => {
                 Err(MigrationError::InDoubt.into())
@@ -101,6 +105,22 @@ impl Shared {
     /// Waits for the operation lock without a timeout. Gives up the wait when the VMM is to quit.
     pub(crate) fn lock_unless_quitting(self: &Arc<Self>) -> Option<OperationLock> {
         self.acquire("a reboot", Duration::MAX, |state| state.quitting).ok()
+    }
+
+    /// Waits for the operation lock until no command wants it, so that work that is always due starves
+    /// none. Returns `None` when the VMM is to quit.
+    pub(crate) fn lock_after_commands(
+        self: &Arc<Self>,
+        name: &'static str,
+    ) -> Option<OperationLock> {
+        let mut state = self.state.lock();
+        self.operation_ended.wait_while(&mut state, |state| {
+            (state.current_operation.is_some() || state.waiting_commands > 0) && !state.quitting
+        });
+        (!state.quitting).then(|| {
+            state.current_operation = Some(name);
+            OperationLock { shared: self.clone() }
+        })
     }
 
     pub(crate) fn is_quitting(&self) -> bool {

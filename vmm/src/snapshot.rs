@@ -1,14 +1,15 @@
 //! Snapshots: a paused machine saved to a state file and a memory file.
 //!
 //! The memory file is guest RAM without the 32-bit hole, and then each segment that is plugged; it is
-//! sparse where those are zeros. The state file is `brickSNP`, a 32-bit version, a [`Snapshot`] in
-//! CBOR, and a CRC-32 of all that; numbers are little-endian.
+//! sparse where those are zeros. The state file is a [`Snapshot`] in CBOR, in the frame of
+//! `stored_format.rs`.
 //!
 //! Two files cannot be replaced at once. So a snapshot that overwrites another first publishes a state
 //! file that holds both, then its memory file, and then a state file that holds only itself.
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read, Write};
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -21,14 +22,16 @@ use serde_bytes::ByteBuf;
 use crate::host::Host;
 use crate::machine::{Machine, MachineState, Manifest};
 use crate::pending_file::{PendingFile, require_regular_file};
+use crate::ram::{Layout, RamRange};
+use crate::stored_format::{FrameError, StoredFormat};
 use crate::{Result, VmConfig};
 
-const MAGIC: [u8; 8] = *b"brickSNP";
 const VERSION: u32 = 1;
+const FORMAT: StoredFormat = StoredFormat { magic: *b"brickSNP", version: VERSION };
 /// The most bytes that are read of a state file.
 const MAX_STATE_BYTES: u64 = 8 << 20;
-/// RAM is copied a MiB at a time, which always divides its size.
-const CHUNK_PAGES: usize = 256;
+/// RAM is copied up to 2 MiB at a time.
+const CHUNK_PAGES: usize = 512;
 
 /// Why a snapshot cannot be made or used.
 #[derive(Debug, thiserror::Error)]
@@ -117,7 +120,12 @@ impl Snapshot {
         // Saving waits for the last disk requests, so it comes before the disks are synced.
         let state = machine.save()?;
         machine.sync_disks()?;
-        let memory_crc32 = write_memory(machine, &memory_file.file, memory_path)?;
+        let memory_crc32 = write_memory(
+            &machine.ram_pool.usable_ranges(),
+            |first, pages| machine.ram.read(first, pages),
+            &memory_file.file,
+            memory_path,
+        )?;
         // Where RAM lives is for the VMM that loads it to say.
         let manifest = machine.manifest(VmConfig { remote_memory: None, ..config });
         let mut snapshot = Self { manifest, state, memory_crc32, replaced: None };
@@ -128,6 +136,28 @@ impl Snapshot {
         snapshot.replaced = Some(encode(&earlier).into());
         snapshot.write_state(&interim_file.file).map_err(write_error(state_path))?;
         Ok(vec![interim_file, memory_file, state_file])
+    }
+
+    /// Writes a snapshot of a machine that does not run here, to files that do not exist yet. `read`
+    /// copies its RAM from a page number on.
+    pub(crate) fn export(
+        mut manifest: Manifest,
+        state: MachineState,
+        read: impl Fn(usize, &mut [PageBuf]) -> Result<()>,
+        state_path: &Path,
+        memory_path: &Path,
+    ) -> Result<()> {
+        manifest.config.validate()?;
+        let ranges = Layout::of(&manifest.config).usable_ranges(&manifest.plugged);
+        manifest.config.remote_memory = None;
+        let memory_file = PendingFile::new(memory_path, 0).map_err(write_error(memory_path))?;
+        let memory_crc32 = write_memory(&ranges, read, &memory_file.file, memory_path)?;
+        memory_file.publish().map_err(write_error(memory_path))?;
+        let snapshot = Self { manifest, state, memory_crc32, replaced: None };
+        let written = PendingFile::new(state_path, 0).and_then(|pending| {
+            snapshot.write_state(&pending.file).and_then(|()| pending.publish())
+        });
+        Ok(written.map_err(write_error(state_path))?)
     }
 
     fn write_state(&self, mut file: &File) -> io::Result<()> {
@@ -164,22 +194,12 @@ impl Snapshot {
         bytes: &[u8],
         path: &Path,
     ) -> std::result::Result<Self, SnapshotError> {
-        let rest =
-            bytes.strip_prefix(&MAGIC).ok_or_else(|| SnapshotError::Foreign(path.to_owned()))?;
-        let parts = rest
-            .split_first_chunk()
-            .and_then(|(version, rest)| Some((version, rest.split_last_chunk()?)));
-        let intact = |checksum: [u8; 4]| {
-            crc32fast::hash(&bytes[..bytes.len() - 4]).to_le_bytes() == checksum
-        };
-        let Some((version, (body, _))) = parts.filter(|(_, (_, checksum))| intact(**checksum))
-        else {
-            return Err(damaged(path, "its checksum is wrong"));
-        };
-        match u32::from_le_bytes(*version) {
-            VERSION => decode(body).map_err(|cause| damaged(path, cause)),
-            other => Err(SnapshotError::Version(other)),
-        }
+        let body = FORMAT.body(bytes).map_err(|error| match error {
+            FrameError::Foreign => SnapshotError::Foreign(path.to_owned()),
+            FrameError::Checksum => damaged(path, "its checksum is wrong"),
+            FrameError::Version(version) => SnapshotError::Version(version),
+        })?;
+        decode(body).map_err(|cause| damaged(path, cause))
     }
 
     /// Builds a paused machine from this snapshot and the memory file at `path`, all of which is
@@ -197,10 +217,11 @@ impl Snapshot {
         let machine = Machine::rebuild(&self.manifest, None, false, host)?;
         let (mut checksum, mut pages) =
             (crc32fast::Hasher::new(), vec![[0; PAGE_SIZE]; CHUNK_PAGES]);
-        for first in chunk_starts(&machine) {
+        for chunk in chunks(&machine.ram_pool.usable_ranges()) {
+            let pages = &mut pages[..chunk.len()];
             file.read_exact(pages.as_flattened_mut()).map_err(read_error(path))?;
             checksum.update(pages.as_flattened());
-            machine.ram.preload(first, &pages)?;
+            machine.ram.preload(chunk.start, pages)?;
         }
         if checksum.finalize() != self.memory_crc32 {
             return Err(damaged(path, "its checksum is not the one in the state file").into());
@@ -213,9 +234,7 @@ impl Snapshot {
 
 /// Returns the bytes of a state file: `body` between the header and the checksum.
 pub(crate) fn frame_state(body: &[u8]) -> Vec<u8> {
-    let mut bytes = [&MAGIC[..], &VERSION.to_le_bytes(), body].concat();
-    bytes.extend(crc32fast::hash(&bytes).to_le_bytes());
-    bytes
+    FORMAT.frame(body)
 }
 
 /// Returns the CRC-32 of a whole file.
@@ -230,21 +249,29 @@ fn file_crc32(path: &Path) -> io::Result<u32> {
     Ok(hasher.finalize())
 }
 
-/// Returns the first page of each chunk of RAM, in the order of the memory file.
-fn chunk_starts(machine: &Machine) -> impl Iterator<Item = usize> + use<> {
-    machine
-        .ram_pool
-        .usable_ranges()
-        .into_iter()
-        .flat_map(|extent| extent.pages().step_by(CHUNK_PAGES))
+/// Returns the pages of each chunk of `ranges`, in the order of the memory file.
+fn chunks(ranges: &[RamRange]) -> impl Iterator<Item = Range<usize>> {
+    ranges.iter().map(RamRange::pages).flat_map(|pages| {
+        pages
+            .clone()
+            .step_by(CHUNK_PAGES)
+            .map(move |first| first..pages.end.min(first + CHUNK_PAGES))
+    })
 }
 
-/// Writes RAM to `file`, with holes for pages of zeros, and returns its CRC-32.
-fn write_memory(machine: &Machine, file: &File, path: &Path) -> Result<u32> {
+/// Writes the `ranges` of RAM to `file`, with holes for pages of zeros, and returns their CRC-32.
+/// `read` copies RAM from a page number on.
+fn write_memory(
+    ranges: &[RamRange],
+    read: impl Fn(usize, &mut [PageBuf]) -> Result<()>,
+    file: &File,
+    path: &Path,
+) -> Result<u32> {
     let (mut checksum, mut pages) = (crc32fast::Hasher::new(), vec![[0; PAGE_SIZE]; CHUNK_PAGES]);
     let mut offset = 0;
-    for first in chunk_starts(machine) {
-        machine.ram.read(first, &mut pages)?;
+    for chunk in chunks(ranges) {
+        let pages = &mut pages[..chunk.len()];
+        read(chunk.start, pages)?;
         checksum.update(pages.as_flattened());
         for run in pages.chunk_by(|a: &PageBuf, b| is_zero(a) == is_zero(b)) {
             if !is_zero(&run[0]) {

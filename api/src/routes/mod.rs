@@ -2,6 +2,7 @@
 //! bodies. Doc comments on handlers and bodies appear in the OpenAPI document, and a handler's name
 //! is its `operationId`.
 
+mod checkpoint;
 mod devices;
 #[cfg(any(test, feature = "fuzzing"))]
 pub(crate) mod fuzzing;
@@ -48,6 +49,13 @@ pub(crate) fn all() -> OpenApiRouter<Arc<Vmm>> {
         .routes(routes!(crate::metrics::of_vmm, log_and_metrics::put_metrics))
         .routes(routes!(snapshot::create_snapshot))
         .routes(routes!(snapshot::load_snapshot))
+        .routes(routes!(checkpoint::create_checkpoint))
+        .routes(routes!(checkpoint::load_checkpoint))
+        .routes(routes!(
+            checkpoint::get_schedule,
+            checkpoint::put_schedule,
+            checkpoint::delete_schedule
+        ))
         .routes(routes!(migration::receive))
         .routes(routes!(migration::send))
         .routes(routes!(migration::resolve))

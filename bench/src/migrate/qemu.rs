@@ -1,26 +1,18 @@
 //! Migrates the probe under the installed QEMU, with all of its RAM local.
 
-use std::io::{BufRead, BufReader, Write};
-use std::os::unix::net::UnixStream;
-use std::process::Command;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail, ensure};
-use harness::{Process, Testbed};
+use anyhow::{Context, Result, bail};
+use harness::Testbed;
 use images::{Console, Probe};
 use serde_json::{Value, json};
 
 use super::runner::Contender;
-use crate::qemu::{PROGRAM, qmp_arguments};
+use crate::qemu::{POLL_INTERVAL, QemuProcess};
 
 /// A pre-copy migration that takes longer is cancelled, and reported as not converging.
 pub(super) const CONVERGENCE_TIMEOUT: Duration = Duration::from_secs(25);
-const POLL_INTERVAL: Duration = Duration::from_millis(10);
-/// A bandwidth limit that is never reached, in bytes per second.
-const UNLIMITED_BANDWIDTH: u64 = 1 << 40;
-const MACHINE_ARGUMENTS: &str =
-    "-accel kvm -M pc -cpu host -nodefaults -display none -serial stdio";
 
 /// QEMU's modes of migration.
 #[derive(Clone, Copy, PartialEq)]
@@ -29,49 +21,13 @@ pub(super) enum QemuMode {
     PostCopy,
 }
 
-/// A QEMU process, with its guest's console and a connection to its QMP socket.
-struct QemuProcess {
-    _process: Process,
-    console: Console,
-    qmp: BufReader<UnixStream>,
-}
-
 impl QemuProcess {
-    /// Spawns QEMU with the probe as its kernel and with extra `arguments`, and connects to it.
-    fn spawn(testbed: &Testbed, memory_mib: usize, arguments: &[&str]) -> Result<Self> {
-        let socket = testbed.unique_path("qmp");
-        let mut command = Command::new(PROGRAM);
-        command.args(MACHINE_ARGUMENTS.split(' '));
-        command.args(["-m", &memory_mib.to_string(), "-kernel"]).arg(testbed.probe_kernel());
-        command.args(arguments).args(qmp_arguments(&socket));
-        let (mut process, console) = Process::spawn(testbed, "qemu", &mut command)?;
-        let qmp = BufReader::new(process.wait_until_ready(|| UnixStream::connect(&socket).ok())?);
-        let mut qemu = Self { _process: process, console, qmp };
-        qemu.execute("qmp_capabilities", json!({}))?;
-        Ok(qemu)
-    }
-
-    /// Runs a QMP command, and returns its result. The greeting and events are skipped.
-    fn execute(&mut self, command: &str, arguments: Value) -> Result<Value> {
-        let request = json!({ "execute": command, "arguments": arguments });
-        self.qmp.get_mut().write_all(format!("{request}\n").as_bytes())?;
-        for line in (&mut self.qmp).lines() {
-            let reply: Value = serde_json::from_str(&line?)?;
-            ensure!(reply["error"].is_null(), "QEMU refused {command}: {}", reply["error"]["desc"]);
-            if let Some(result) = reply.get("return") {
-                return Ok(result.clone());
-            }
-        }
-        bail!("QEMU exited during {command}")
-    }
-
     /// Sets the capabilities for `mode`, and lifts the bandwidth limit. Both sides need this.
     fn configure(&mut self, mode: QemuMode) -> Result<()> {
         let capabilities = ["postcopy-ram", "postcopy-preempt"]
             .map(|name| json!({ "capability": name, "state": mode == QemuMode::PostCopy }));
         self.execute("migrate-set-capabilities", json!({ "capabilities": capabilities }))?;
-        self.execute("migrate-set-parameters", json!({ "max-bandwidth": UNLIMITED_BANDWIDTH }))?;
-        Ok(())
+        self.lift_bandwidth_limit()
     }
 
     fn query_migrate(&mut self) -> Result<Value> {

@@ -6,11 +6,11 @@ pub(crate) mod socket_path;
 mod tap;
 mod vsock_listener;
 
-pub use disk::Disk;
 #[cfg(test)]
 pub(crate) use disk::fake::Call;
 #[cfg(any(test, feature = "fuzzing"))]
 pub use disk::nbd_client;
+pub use disk::{Backup, Clusters, Disk};
 pub(crate) use disk::{SECTOR_SIZE, is_transient};
 pub use error::HostError;
 pub use tap::Tap;

@@ -98,7 +98,7 @@ impl BusDevice for AcpiPm {
                 gpe_enable,
             };
             if control & (SLP_EN | SLP_TYP) == SLP_EN {
-                self.chipset.request(PowerRequest::Off);
+                self.chipset.request_power(PowerRequest::Off);
             }
         });
     }

@@ -23,7 +23,7 @@ impl BusDevice for ResetPort {
 
     fn write(&self, _: u64, data: &[u8]) {
         if data == [Self::COMMAND] {
-            self.0.request(PowerRequest::Reset);
+            self.0.request_power(PowerRequest::Reset);
         }
     }
 }

@@ -277,7 +277,7 @@ impl VirtioDevice for Block {
         self.backend.in_flight.abandon();
     }
 
-    fn sources(&self) -> Vec<RawFd> {
+    fn event_sources(&self) -> Vec<RawFd> {
         vec![self.backend.kick.as_raw_fd(), self.backend.limiter.as_raw_fd()]
     }
 

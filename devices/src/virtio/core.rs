@@ -112,8 +112,8 @@ impl VirtioCore {
         }
     }
 
-    pub(super) fn sources(&self) -> Vec<RawFd> {
-        self.device.sources()
+    pub(super) fn event_sources(&self) -> Vec<RawFd> {
+        self.device.event_sources()
     }
 
     /// Refreshes the copy of the configuration space, and returns its generation.

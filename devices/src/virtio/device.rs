@@ -12,7 +12,7 @@ use crate::{DeviceState, StateError};
 /// The part of a virtio device that is particular to its type.
 ///
 /// The device's thread works in *rounds*. After each notification from the guest, or event on one
-/// of [`Self::sources`], it collects completions, calls [`Self::serve`] for the available requests
+/// of [`Self::event_sources`], it collects completions, calls [`Self::serve`] for the available requests
 /// of every queue, and then calls [`Self::end_round`].
 pub trait VirtioDevice: Send + 'static {
     /// Returns the device's fixed properties.
@@ -35,7 +35,7 @@ pub trait VirtioDevice: Send + 'static {
 
     /// Returns the descriptors that start a round when they become readable, such as a tap or a
     /// rate limiter's timer. They are polled edge-triggered.
-    fn sources(&self) -> Vec<RawFd> {
+    fn event_sources(&self) -> Vec<RawFd> {
         Vec::new()
     }
 

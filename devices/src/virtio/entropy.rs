@@ -27,7 +27,7 @@ impl VirtioDevice for Entropy {
         }
     }
 
-    fn sources(&self) -> Vec<RawFd> {
+    fn event_sources(&self) -> Vec<RawFd> {
         vec![self.0.as_raw_fd()]
     }
 

@@ -102,7 +102,7 @@ impl VirtioMmio {
         let core = VirtioCore::new(device, memory);
         let kick = Kick::new()?;
         chipset.set_ioeventfd((address + VIRTIO_MMIO_QUEUE_NOTIFY).into(), kick.eventfd(), true);
-        let sources = core.sources();
+        let sources = core.event_sources();
         let transport = Mutex::new(Transport { core, selectors: Selectors::default() });
         let shared =
             Arc::new(Shared { chipset, line, transport, interrupts: 0.into(), kick: kick.clone() });

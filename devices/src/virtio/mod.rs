@@ -23,8 +23,10 @@ mod features;
 pub(crate) mod fuzzing;
 mod in_flight;
 mod io_pool;
+mod mac_translation;
 mod mmio;
 mod net;
+mod packet_buffer;
 mod pci;
 mod request;
 #[cfg(test)]
@@ -43,6 +45,7 @@ pub use entropy::Entropy;
 pub use in_flight::{InFlight, Stall};
 pub use mmio::VirtioMmio;
 pub use net::Net;
+pub use packet_buffer::{PacketBuffer, PacketMark};
 pub use pci::VirtioPci;
 pub use request::{Request, Served};
 pub use vhost_user::{SharedRange, VhostUser};

@@ -1,5 +1,5 @@
 //! virtio-net on a tap. Frames go through vhost-net where the host has it, unless there is a rate
-//! limit.
+//! limit, they are held for a checkpoint, or their MAC address must be translated.
 
 use std::io::{self, Read, Write};
 use std::os::fd::{AsRawFd, RawFd};
@@ -14,10 +14,13 @@ use virtio_bindings::virtio_net::{
 
 use super::device::{Description, VirtioDevice};
 use super::features::{feature_mask, has_feature};
+use super::mac_translation;
 use super::request::{Reader, Request, Served, Writer};
 use super::vhost::Vhost;
 use super::vhost_net::VhostNet;
-use crate::{DeviceState, Memory, RateLimiter, Tap};
+use crate::{DeviceState, Memory, PacketBuffer, RateLimiter, StateError, Tap};
+
+const STATE_VERSION: u32 = 1;
 
 /// The index of the receive queue. The transmit queue follows it.
 const RX_QUEUE: usize = 0;
@@ -37,7 +40,10 @@ const OFFLOADS: [(u32, u32); 3] = [
 pub struct Net {
     vhost: Option<Vhost>,
     tap: Arc<Tap>,
+    output: Arc<PacketBuffer>,
     mac: [u8; 6],
+    /// The address that the driver has read. In a clone it is that of the original's NIC.
+    driver_mac: [u8; 6],
     mtu: Option<u16>,
     /// The rate limiters of the receive queue and the transmit queue.
     limiters: Arc<[RateLimiter; 2]>,
@@ -46,15 +52,16 @@ pub struct Net {
 }
 
 impl Net {
-    /// Creates a NIC with the address `mac`. `limiters` are for receiving and for transmitting, in
-    /// that order.
+    /// Creates a NIC with the address `mac`, on the tap of `output`. `limiters` are for receiving and
+    /// for transmitting, in that order.
     pub fn new(
-        tap: Arc<Tap>,
+        output: Arc<PacketBuffer>,
         mac: [u8; 6],
         mtu: Option<u16>,
         limiters: Arc<[RateLimiter; 2]>,
     ) -> Self {
-        Self { vhost: None, tap, mac, mtu, limiters, buffer: vec![0; MAX_FRAME_SIZE] }
+        let (tap, buffer) = (output.tap.clone(), vec![0; MAX_FRAME_SIZE]);
+        Self { vhost: None, tap, output, mac, driver_mac: mac, mtu, limiters, buffer }
     }
 
     /// Opens vhost-net, so that the kernel moves the frames. The guest sees the same device either
@@ -71,17 +78,33 @@ impl Net {
         // Sets `num_buffers`, the header's last field, which the tap leaves alone.
         self.buffer[Tap::VNET_HEADER_SIZE - 2..Tap::VNET_HEADER_SIZE]
             .copy_from_slice(&1_u16.to_le_bytes());
+        if self.driver_mac != self.mac {
+            mac_translation::translate(
+                &mut self.buffer[..size.min(MAX_FRAME_SIZE)],
+                self.mac,
+                self.driver_mac,
+            );
+        }
         // A frame that does not fit is dropped, and the buffer goes back empty.
         let frame = self.buffer.get(..size).filter(|_| size <= output.available_bytes());
         output.write(frame.unwrap_or_default())
     }
 
     /// Sends the guest's frame to the tap, and returns its size. A frame that is too large is
-    /// dropped.
+    /// dropped. Fails with `WouldBlock` if too many are held.
     fn transmit(&mut self, mut input: Reader) -> io::Result<usize> {
+        if self.output.is_full() {
+            return Err(io::ErrorKind::WouldBlock.into());
+        }
         let Some(frame) = self.buffer.get_mut(..input.available_bytes()) else { return Ok(0) };
         input.read_exact(frame)?;
-        self.tap.send(frame);
+        if self.driver_mac != self.mac {
+            if mac_translation::source(frame) == Some(&self.mac) {
+                self.driver_mac = self.mac;
+            }
+            mac_translation::translate(frame, self.driver_mac, self.mac);
+        }
+        self.output.send(frame);
         Ok(frame.len())
     }
 }
@@ -116,11 +139,15 @@ impl VirtioDevice for Net {
         }
     }
 
-    fn sources(&self) -> Vec<RawFd> {
+    fn deactivate(&mut self) {
+        self.driver_mac = self.mac;
+    }
+
+    fn event_sources(&self) -> Vec<RawFd> {
         let timers = self.limiters.iter().map(AsRawFd::as_raw_fd);
         timers
-            .chain(self.vhost.iter().flat_map(Vhost::sources))
-            .chain([self.tap.as_raw_fd()])
+            .chain(self.vhost.iter().flat_map(Vhost::event_sources))
+            .chain([self.tap.as_raw_fd(), self.output.kick.as_raw_fd()])
             .collect()
     }
 
@@ -129,7 +156,10 @@ impl VirtioDevice for Net {
     }
 
     fn active_vhost(&mut self) -> Option<&mut Vhost> {
-        self.vhost.as_mut().filter(|_| !self.limiters.iter().any(RateLimiter::is_active))
+        let needs_frames = self.limiters.iter().any(RateLimiter::is_active)
+            || self.output.is_holding()
+            || self.driver_mac != self.mac;
+        self.vhost.as_mut().filter(|_| !needs_frames)
     }
 
     fn serve(&mut self, queue: usize, request: Request) -> io::Result<Served> {
@@ -144,6 +174,11 @@ impl VirtioDevice for Net {
     }
 
     fn save(&self) -> Option<DeviceState> {
-        None
+        Some(DeviceState::new(STATE_VERSION, &self.driver_mac))
+    }
+
+    fn restore(&mut self, state: &DeviceState) -> Result<(), StateError> {
+        self.driver_mac = state.decode(STATE_VERSION)?;
+        Ok(())
     }
 }

@@ -214,7 +214,7 @@ impl VirtioPci {
         chipset: Arc<dyn Chipset>,
     ) -> io::Result<Self> {
         let description = device.describe();
-        let sources = device.sources();
+        let sources = device.event_sources();
         let kick = Kick::new()?;
         let mut config = Self::config_space(&description, address);
         let vectors = description.queues + 1;

@@ -68,7 +68,7 @@ impl Vhost {
     }
 
     /// Returns the call eventfds, for the device's thread to poll.
-    pub(super) fn sources(&self) -> impl Iterator<Item = RawFd> {
+    pub(super) fn event_sources(&self) -> impl Iterator<Item = RawFd> {
         self.eventfds.iter().map(|eventfds| eventfds.call.as_raw_fd())
     }
 

@@ -240,8 +240,8 @@ impl VirtioDevice for VhostUser {
         self.config.clone()
     }
 
-    fn sources(&self) -> Vec<RawFd> {
-        self.vhost.sources().collect()
+    fn event_sources(&self) -> Vec<RawFd> {
+        self.vhost.event_sources().collect()
     }
 
     fn vhost(&mut self) -> Option<&mut Vhost> {

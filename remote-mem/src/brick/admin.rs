@@ -6,11 +6,11 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::time::Duration;
 
 use net::{Endpoint, Permission, Stream, WireError};
 use vmm_sys_util::sock_ctrl_msg::ScmSocket;
 
+use super::checkpoint_session::CheckpointSession;
 use super::lease::BrickLease;
 use super::ledger::Ledger;
 use super::memory::LeaseMemory;
@@ -22,8 +22,8 @@ use crate::protocol::{
 use crate::sys::verbs::{ProtectionDomain, QueuePair, QueuePairAddress};
 use crate::{BrickError, Channel, Epoch, RdmaError, SEGMENT_SIZE};
 
-/// The longest name of a lease, in bytes.
-const MAX_NAME_LEN: usize = 128;
+/// The longest name of a lease or a checkpoint, in bytes.
+pub(super) const MAX_NAME_LEN: usize = 128;
 
 /// Serves one connection until it ends. `url` is that of the listener that has accepted it.
 pub(super) fn serve(ledger: &Ledger, stream: Stream, url: &Endpoint) {
@@ -51,6 +51,8 @@ fn required_permission(request: &AdminRequest) -> Option<Permission<'_>> {
         AdminRequest::Release { .. }
         | AdminRequest::Return { .. }
         | AdminRequest::Map { .. }
+        | AdminRequest::Checkpoint { .. }
+        | AdminRequest::Fence(_)
         | AdminRequest::Attach { .. } => Some(Permission::UseLease),
     }
 }
@@ -73,8 +75,8 @@ impl AdminHandler<'_> {
         matches!(self.url, Endpoint::Rdma(_))
     }
 
-    /// Exchanges greetings, and serves the request. After an `Attach`, it serves the I/O requests
-    /// too.
+    /// Exchanges greetings, and serves the request. After an `Attach` or a `Checkpoint`, it serves
+    /// the requests that follow too.
     fn run(&self) -> Result<(), WireError> {
         let Self { ledger, stream, .. } = *self;
         PROTOCOL.greet(&**stream)?;
@@ -90,6 +92,7 @@ impl AdminHandler<'_> {
             AdminRequest::Lend(LendRequest { brick, .. })
             | AdminRequest::Attach { brick, .. }
             | AdminRequest::Map { brick, .. }
+            | AdminRequest::Checkpoint { brick, .. }
                 if brick != ledger.id =>
             {
                 Err(BrickError::OtherBrick)
@@ -110,26 +113,35 @@ impl AdminHandler<'_> {
                 ledger.return_segments(lease, &key, epoch, &segments).map(|()| AdminReply::Done)
             }
             AdminRequest::Reclaim { lease } => {
-                ledger.reclaim(lease, Duration::ZERO).map(|()| AdminReply::Done)
+                ledger.reclaim_for_operator(lease).map(|()| AdminReply::Done)
             }
+            AdminRequest::Checkpoint { id, key, .. } => {
+                self.send_reply(&AdminReply::Done, None)?;
+                return CheckpointSession::new(ledger, stream, id, key).run();
+            }
+            AdminRequest::Fence(lineage) => ledger.fence(&lineage).map(|()| AdminReply::Done),
             AdminRequest::Map { .. } if !self.is_local() => {
                 Err(BrickError::Other("direct access needs a unix: brick".into()))
             }
-            AdminRequest::Map { lease, key, .. } => match ledger.open(lease, &key) {
-                Ok(lease) => {
-                    let (offsets, file) =
-                        lease.with_memory(|memory| (memory.offsets(), memory.file().clone()));
-                    return self.send_reply(&AdminReply::Mapped(offsets), Some(&file));
+            AdminRequest::Map { lease, key, .. } => {
+                let share = |lease: Arc<BrickLease>| {
+                    let _change = ledger.begin_change()?;
+                    lease.with_memory_mut(LeaseMemory::share_for_mapping)
+                };
+                match ledger.open(lease, &key).and_then(share) {
+                    Ok((file, offsets)) => {
+                        return self.send_reply(&AdminReply::Mapped(offsets), Some(&file));
+                    }
+                    Err(error) => Err(error),
                 }
-                Err(error) => Err(error),
-            },
+            }
             AdminRequest::Attach { queue: Some(_), .. } if !self.is_rdma() => {
                 Err(BrickError::Other(
                     "it offers no RDMA at this port; use tcp://, or make it listen at rdma://"
                         .into(),
                 ))
             }
-            AdminRequest::Attach { lease, key, client, channel, queue, .. } => {
+            AdminRequest::Attach { lease, key, client, channel, queue, lineage, .. } => {
                 let attach = |lease: Arc<BrickLease>| {
                     lease.attach(stream.clone(), client, channel).map(|()| lease)
                 };
@@ -138,6 +150,9 @@ impl AdminHandler<'_> {
                         let result = self.serve_attached(&lease, channel, queue);
                         lease.detach(stream);
                         return result;
+                    }
+                    Err(_) if lineage.is_some_and(|lineage| ledger.is_superseded(&lineage)) => {
+                        Err(BrickError::TakenOver)
                     }
                     Err(error) => Err(error),
                 }

@@ -13,6 +13,7 @@ use nix::sys::memfd::{MFdFlags, memfd_create};
 
 use super::handover::{FileId, SavedLedger};
 use super::ledger::Ledger;
+use super::memory::LeaseMemory;
 use super::{Brick, BrickHandover, BrickSettings, admin};
 use crate::fuzzing::{next_connection, stream};
 use crate::host::HostMemory;
@@ -28,6 +29,12 @@ fn settings() -> BrickSettings {
     BrickSettings { overcommit: true, ..BrickSettings::new(SEGMENTS * SEGMENT_SIZE) }
 }
 
+fn delete_checkpoints(ledger: &Ledger) {
+    for id in ledger.checkpoints().into_keys() {
+        ledger.reclaim_for_operator(id).unwrap();
+    }
+}
+
 /// Serves the connections in `data` one after another, on brick 1. They must not harm lease 1, whose
 /// key they lack, and must leak no segment.
 pub fn brick_server(data: &[u8]) {
@@ -37,15 +44,27 @@ pub fn brick_server(data: &[u8]) {
 
     let (id, key, epoch) = (LeaseId(1), Key(random()), Epoch { counter: 1, nonce: 1 });
     let name = "bystander".into();
-    let request =
-        LendRequest { brick: ledger.id, lease: id, key, epoch, name, in_use: 0, total: 1 };
+    let request = LendRequest {
+        brick: ledger.id,
+        lease: id,
+        key,
+        epoch,
+        name,
+        in_use: 0,
+        total: 1,
+        lineage: None,
+    };
     let segments = ledger.lend(&request, |_| Ok(())).unwrap();
     let page = Run { first: Address::new(segments[0], 0), pages: 1 };
     let bystander = ledger.open(id, &key).unwrap();
     let owner = Arc::new(stream(UnixStream::pair().unwrap().0));
     bystander.attach(owner.clone(), 1, Channel::Control).unwrap();
     bystander.bid(&owner, epoch, 0).unwrap();
-    bystander.with_memory(|memory| memory.slice(page).unwrap().copy_from(&MARK));
+    let piece = |memory: &LeaseMemory| {
+        let (segment, bytes) = memory.locate(page).unwrap();
+        segment.piece_for_write(bytes)
+    };
+    bystander.with_memory(piece).slice().copy_from(&MARK);
 
     let (mut input, url) = (Input(data), Endpoint::Unix("brick".into()));
     while !input.is_empty() {
@@ -57,11 +76,14 @@ pub fn brick_server(data: &[u8]) {
     for lease in ledger.status().leases {
         let _ = ledger.reclaim(lease.id, Duration::ZERO);
     }
+    delete_checkpoints(&ledger);
     assert_eq!(ledger.status().free_segments, SEGMENTS - 1);
     let mut found = [0_u8; PAGE_SIZE];
     bystander
-        .with_memory_as_owner(epoch, |memory| memory.slice(page).unwrap().copy_to(&mut found))
-        .unwrap();
+        .with_memory_as_owner(epoch, |memory| piece(memory))
+        .unwrap()
+        .slice()
+        .copy_to(&mut found);
     assert!(found == MARK);
 }
 
@@ -80,6 +102,9 @@ pub fn brick_ledger(data: &[u8]) {
     let received = BrickHandover::from_files(files).unwrap();
     if let Ok(brick) = Brick::take_over(settings(), Vec::new(), received.as_ref()) {
         brick.reclaim_orphans(Duration::ZERO);
-        assert_eq!(brick.status().free_segments, SEGMENTS);
+        delete_checkpoints(&brick.ledger);
+        let status = brick.status();
+        // The merger thread may hold a generation for another moment.
+        assert!(status.is_empty() && (status.free_segments == SEGMENTS || status.sealed_bytes > 0));
     }
 }

@@ -16,9 +16,10 @@ use net::Endpoint;
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use serde::{Deserialize, Serialize};
 
-use crate::identity::{BrickId, Key, SegmentId};
+use super::saved_layers::{SavedCheckpoint, SavedLayer, SavedTop};
+use crate::identity::{BrickId, Key, Lineage, SegmentId};
 use crate::protocol::PROTOCOL;
-use crate::{Epoch, Error, LeaseId, Result, sys};
+use crate::{CheckpointId, Epoch, Error, LeaseId, Result, sys};
 
 /// The version of the ledger's format. A field that has a default can be added within one.
 const LEDGER_VERSION: u32 = 1;
@@ -48,6 +49,10 @@ pub(super) struct SavedLedger {
     pub(super) memory_file: Option<FileId>,
     #[serde(rename = "loans")]
     pub(super) leases: BTreeMap<LeaseId, SavedLease>,
+    #[serde(default)]
+    pub(super) layers: Vec<SavedLayer>,
+    #[serde(default)]
+    pub(super) checkpoints: BTreeMap<CheckpointId, SavedCheckpoint>,
 }
 
 /// The saved form of one lease.
@@ -62,6 +67,14 @@ pub(super) struct SavedLease {
     pub(super) file: FileId,
     /// Each segment's byte offset in `file`.
     pub(super) segments: BTreeMap<SegmentId, u64>,
+    #[serde(default)]
+    pub(super) tops: BTreeMap<SegmentId, SavedTop>,
+    #[serde(default)]
+    pub(super) lineage: Option<Lineage>,
+    #[serde(default)]
+    pub(super) is_layered: bool,
+    #[serde(default)]
+    pub(super) is_mapped: bool,
 }
 
 /// A brick's leases and their memory, on their way from one process to the next.

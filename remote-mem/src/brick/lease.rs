@@ -14,7 +14,8 @@ use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 
 use super::handover::{FileId, SavedLease};
 use super::memory::LeaseMemory;
-use crate::identity::Key;
+use super::saved_layers::{LayerSaver, RestoredLayers};
+use crate::identity::{Key, Lineage};
 use crate::sys::verbs::QueuePair;
 use crate::{BrickError, Channel, Epoch, LeaseId, LeaseStatus};
 
@@ -22,6 +23,9 @@ use crate::{BrickError, Channel, Epoch, LeaseId, LeaseStatus};
 pub(super) struct BrickLease {
     pub(super) name: String,
     pub(super) key: Key,
+    pub(super) lineage: Option<Lineage>,
+    /// Whether a later term of the lineage has begun. The lease is then about to end.
+    pub(super) is_taken_over: AtomicBool,
     pub(super) pages_read: AtomicU64,
     pub(super) pages_written: AtomicU64,
     /// The number of segments that the ledger counts for the lease, including any being allocated.
@@ -30,7 +34,7 @@ pub(super) struct BrickLease {
     pub(super) is_out_of_memory: AtomicBool,
     /// Whether the lease comes from a predecessor, and has yet to be pinned for RDMA again.
     pub(super) needs_repinning: AtomicBool,
-    /// Held while segments are allocated, pinned or freed. I/O requests do not wait for this lock.
+    /// Held while segments are allocated, pinned, sealed or freed. I/O requests do not wait for this lock.
     /// It is taken before `state`.
     pub(super) resize_lock: Mutex<()>,
     /// Held for reading across each access to the memory, and never while waiting for a peer. So
@@ -104,14 +108,22 @@ impl State {
 
 impl BrickLease {
     /// Returns a lease that `epoch` owns. It is an orphan until that owner connects and bids.
-    pub(super) fn new(name: String, key: Key, epoch: Epoch, memory: LeaseMemory) -> Self {
+    pub(super) fn new(
+        name: String,
+        key: Key,
+        lineage: Option<Lineage>,
+        epoch: Epoch,
+        memory: LeaseMemory,
+    ) -> Self {
         memory.publish_owner(Some(epoch));
         Self {
             name,
             key,
+            lineage,
+            is_taken_over: false.into(),
             pages_read: 0.into(),
             pages_written: 0.into(),
-            reserved: memory.segment_count().into(),
+            reserved: memory.segments.len().into(),
             is_out_of_memory: false.into(),
             needs_repinning: false.into(),
             resize_lock: Mutex::default(),
@@ -127,23 +139,36 @@ impl BrickLease {
     }
 
     /// Returns the lease that a predecessor has `saved`.
-    pub(super) fn restore(saved: &SavedLease, memory: LeaseMemory) -> Self {
-        let mut lease = Self::new(saved.name.clone(), saved.key, saved.epoch, memory);
+    pub(super) fn restore(
+        saved: &SavedLease,
+        mut memory: LeaseMemory,
+        layers: &RestoredLayers,
+    ) -> io::Result<Self> {
+        for (id, segment) in &mut memory.segments {
+            saved.tops.get(id).map(|top| layers.restore_top(segment, top)).transpose()?;
+        }
+        memory.layer_changes = saved.is_layered.into();
+        memory.is_mapped = saved.is_mapped;
+        let mut lease =
+            Self::new(saved.name.clone(), saved.key, saved.lineage, saved.epoch, memory);
         lease.needs_repinning = true.into();
         let state = lease.state.get_mut();
         state.table_version = saved.version;
         state.orphaned_since =
             Instant::now().checked_sub(saved.orphaned_for).or(state.orphaned_since);
-        lease
+        Ok(lease)
     }
 
     /// Closes all connections, and refuses every later request. Returns the state that a successor
     /// needs, or `None` if the lease has ended.
-    pub(super) fn hand_over(&self) -> io::Result<Option<SavedLease>> {
+    pub(super) fn hand_over(&self, layers: &mut LayerSaver) -> io::Result<Option<SavedLease>> {
         let mut state = self.state.write();
         state.is_handed_over = true;
         state.close_connections(|_| true);
         let file = FileId::of(state.memory.file())?;
+        let tops = state.memory.segments.iter();
+        let tops = tops.map(|(id, segment)| Ok((*id, layers.save_top(segment)?)));
+        let tops = tops.collect::<io::Result<_>>()?;
         Ok(state.epoch.map(|epoch| SavedLease {
             name: self.name.clone(),
             key: self.key,
@@ -152,6 +177,10 @@ impl BrickLease {
             orphaned_for: state.orphaned_since.map_or(Duration::ZERO, |since| since.elapsed()),
             file,
             segments: state.memory.offsets(),
+            tops,
+            lineage: self.lineage,
+            is_layered: state.memory.is_layered(),
+            is_mapped: state.memory.is_mapped,
         }))
     }
 
@@ -184,7 +213,7 @@ impl BrickLease {
         LeaseStatus {
             id,
             name: self.name.clone(),
-            segments: state.memory.segment_count(),
+            segments: state.memory.segments.len(),
             resident_bytes: state.memory.resident_bytes(),
             epoch: state.epoch.map_or(0, Epoch::counter),
             orphaned_ms: state.orphaned_since.map(elapsed_ms),

@@ -4,6 +4,8 @@
 //! long, and hold their own lease's [`BrickLease::resize_lock`] instead, so they delay no other
 //! lease.
 
+mod checkpoints;
+
 use std::collections::{BTreeMap, VecDeque};
 use std::io;
 use std::path::PathBuf;
@@ -15,15 +17,20 @@ use net::Endpoint;
 use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 
 use super::budget::MemoryBudget;
+use super::checkpoint::BrickCheckpoint;
 use super::handover::{BrickHandover, FileId, SavedLedger};
 use super::lease::BrickLease;
 use super::memory::LeaseMemory;
 use super::memory_file::MemoryFile;
+use super::saved_layers::{LayerSaver, RestoredLayers};
 use super::settings::BrickSettings;
+use super::slab::SealedPages;
 use crate::extent::EXTENT_SIZE;
 use crate::identity::{BrickId, Key, SegmentId, random};
 use crate::protocol::{LendRequest, holder};
-use crate::{BrickError, BrickStatus, Epoch, Error, LeaseId, SEGMENT_SIZE};
+use crate::{
+    BrickError, BrickStatus, CheckpointId, Epoch, Error, LeaseId, PAGE_SIZE, SEGMENT_SIZE,
+};
 
 /// After this time, a request for segments is answered with those that are ready.
 const LEND_TIME_SLICE: Duration = Duration::from_millis(50);
@@ -47,9 +54,13 @@ pub(super) struct Ledger {
 
 struct Accounts {
     leases: BTreeMap<LeaseId, Arc<BrickLease>>,
-    /// The leases that have ended most recently, so that a late request cannot create one again.
+    checkpoints: BTreeMap<CheckpointId, BrickCheckpoint>,
+    /// The leases and checkpoints that have ended most recently, so that a late request cannot
+    /// create one again.
     ended: VecDeque<(LeaseId, Key)>,
-    free_segments: usize,
+    /// The capacity that no lease has. The `sealed` pages take a part of it.
+    unlent_segments: usize,
+    sealed: Arc<SealedPages>,
     next_segment_id: u32,
     /// The holders that may have leases, each with the number of segments that are set aside for
     /// it. With `None`, everybody may.
@@ -57,11 +68,15 @@ struct Accounts {
 }
 
 impl Accounts {
+    fn free_segments(&self) -> usize {
+        self.unlent_segments.saturating_sub(self.sealed.segments_with(0))
+    }
+
     /// Returns how many more segments a lease called `name` could get: the free ones that are not
     /// set aside for other holders, but at least the rest of its own grant. Fails if it lacks a
     /// grant.
     fn available_for(&self, name: &str) -> Result<usize, BrickError> {
-        let free = self.free_segments;
+        let free = self.free_segments();
         let Some(grants) = &self.grants else { return Ok(free) };
         let mut unused: BTreeMap<_, _> =
             grants.iter().map(|(holder, segments)| (holder.as_str(), *segments)).collect();
@@ -83,13 +98,13 @@ impl Accounts {
         }
         let id = self.next_segment_id;
         self.next_segment_id = id.checked_add(1).ok_or(BrickError::Full)?;
-        self.free_segments -= 1;
+        self.unlent_segments -= 1;
         lease.reserved.fetch_add(1, Ordering::Relaxed);
         Ok(SegmentId(id))
     }
 
     fn unreserve(&mut self, lease: &BrickLease, segments: usize) {
-        self.free_segments += segments;
+        self.unlent_segments += segments;
         lease.reserved.fetch_sub(segments, Ordering::Relaxed);
     }
 
@@ -101,10 +116,6 @@ impl Accounts {
     fn has_ended(&self, id: LeaseId, key: &Key) -> bool {
         self.ended.iter().any(|(ended_id, ended_key)| *ended_id == id && ended_key.matches(key))
     }
-}
-
-fn mapping_error(error: io::Error) -> BrickError {
-    BrickError::Other(format!("it cannot map memory: {error}"))
 }
 
 impl Ledger {
@@ -129,7 +140,9 @@ impl Ledger {
             accounts: Mutex::new(Accounts {
                 leases: BTreeMap::new(),
                 ended: VecDeque::new(),
-                free_segments: capacity,
+                checkpoints: BTreeMap::new(),
+                unlent_segments: capacity,
+                sealed: Arc::default(),
                 next_segment_id: 1,
                 grants: settings.needs_grants.then(BTreeMap::new),
             }),
@@ -157,15 +170,23 @@ impl Ledger {
             return Err(io::Error::other("--memory-file must stay as it was"));
         }
         let accounts = self.accounts.get_mut();
+        let layers = RestoredLayers::new(handover, accounts.sealed.clone())?;
+        for (id, checkpoint) in &saved.checkpoints {
+            accounts.checkpoints.insert(*id, layers.restore_checkpoint(checkpoint)?);
+        }
         let lent: usize = saved.leases.values().map(|lease| lease.segments.len()).sum();
-        accounts.free_segments = accounts.free_segments.checked_sub(lent).ok_or_else(|| {
-            let mib = lent * (SEGMENT_SIZE >> 20);
-            io::Error::other(format!("--capacity must cover the {mib} MiB that are lent"))
-        })?;
+        let used = lent + accounts.sealed.segments_with(0);
+        if used > accounts.unlent_segments {
+            let mib = used * (SEGMENT_SIZE >> 20);
+            return Err(io::Error::other(format!(
+                "--capacity must cover the {mib} MiB that are lent"
+            )));
+        }
+        accounts.unlent_segments -= lent;
         for (id, lease) in &saved.leases {
             let file = handover.file(lease.file)?;
             let memory = LeaseMemory::from_file(file, self.memory_file.clone(), &lease.segments)?;
-            accounts.leases.insert(*id, Arc::new(BrickLease::restore(lease, memory)));
+            accounts.leases.insert(*id, Arc::new(BrickLease::restore(lease, memory, &layers)?));
         }
         self.id = saved.id;
         accounts.next_segment_id = saved.next_segment;
@@ -177,14 +198,25 @@ impl Ledger {
         Ok(())
     }
 
+    /// Frees each layer's RAM with the layer from now on. Call this once no predecessor can need it.
+    pub(super) fn start_freeing_layers(&self) {
+        self.accounts.lock().sealed.is_freeing.store(true, Ordering::SeqCst);
+    }
+
     /// Waits for the changes in progress, forbids all later ones, and returns the leases with their
     /// memory. `endpoints` tell the successor where to listen.
     pub(super) fn hand_over(&self, endpoints: Vec<Endpoint>) -> io::Result<BrickHandover> {
         *self.is_handed_over.write() = true;
+        self.accounts.lock().sealed.is_freeing.store(false, Ordering::SeqCst);
+        let mut layers = LayerSaver::default();
+        let mut checkpoints = BTreeMap::new();
+        for (id, checkpoint) in self.checkpoints() {
+            checkpoints.insert(id, layers.save_checkpoint(&checkpoint)?);
+        }
         let mut leases = BTreeMap::new();
         let mut files = Vec::new();
         for (id, lease) in self.leases() {
-            if let Some(saved) = lease.hand_over()? {
+            if let Some(saved) = lease.hand_over(&mut layers)? {
                 leases.insert(id, saved);
             }
             files.push(lease.with_memory(|memory| memory.file().clone()));
@@ -201,12 +233,15 @@ impl Ledger {
             endpoints,
             memory_file: self.memory_file_id()?,
             leases,
+            layers: layers.layers,
+            checkpoints,
         };
+        files.extend(layers.files);
         BrickHandover::new(ledger, files)
     }
 
     /// Returns a guard that holds off a handover. Fails if the ledger has been handed over already.
-    fn begin_change(&self) -> Result<RwLockReadGuard<'_, bool>, BrickError> {
+    pub(super) fn begin_change(&self) -> Result<RwLockReadGuard<'_, bool>, BrickError> {
         let is_handed_over = self.is_handed_over.read();
         if *is_handed_over { Err(BrickError::Restarting) } else { Ok(is_handed_over) }
     }
@@ -223,8 +258,9 @@ impl Ledger {
 
     pub(super) fn status(&self) -> BrickStatus {
         let accounts = self.accounts.lock();
-        let free_segments = accounts.free_segments;
-        let leases = accounts.leases.clone();
+        let free_segments = accounts.free_segments();
+        let sealed_bytes = (accounts.sealed.count() * PAGE_SIZE) as u64;
+        let (leases, checkpoints) = (accounts.leases.clone(), accounts.checkpoints.clone());
         drop(accounts);
         BrickStatus {
             id: self.id,
@@ -232,6 +268,11 @@ impl Ledger {
             free_segments,
             stopping: self.is_stopping.load(Ordering::Relaxed),
             leases: leases.iter().map(|(id, lease)| lease.status(*id)).collect(),
+            checkpoints: checkpoints
+                .iter()
+                .map(|(id, checkpoint)| checkpoint.status(*id))
+                .collect(),
+            sealed_bytes,
         }
     }
 
@@ -250,6 +291,8 @@ impl Ledger {
             free_segments,
             stopping,
             leases: Vec::new(),
+            checkpoints: Vec::new(),
+            sealed_bytes: 0,
         }
     }
 
@@ -278,6 +321,9 @@ impl Ledger {
             }
             return Ok(lease.clone());
         }
+        if request.lineage.is_some_and(|lineage| accounts.is_superseded(&lineage)) {
+            return Err(BrickError::TakenOver);
+        }
         if request.in_use > 0 || accounts.has_ended(request.lease, &request.key) {
             return Err(BrickError::UnknownLease);
         }
@@ -287,9 +333,9 @@ impl Ledger {
         if accounts.available_for(&request.name)? < request.total {
             return Err(BrickError::Full);
         }
-        let memory = LeaseMemory::new(self.memory_file.clone()).map_err(mapping_error)?;
-        let lease =
-            Arc::new(BrickLease::new(request.name.clone(), request.key, request.epoch, memory));
+        let memory = LeaseMemory::new(self.memory_file.clone()).map_err(BrickError::mapping)?;
+        let LendRequest { name, key, lineage, epoch, .. } = request;
+        let lease = Arc::new(BrickLease::new(name.clone(), *key, *lineage, *epoch, memory));
         accounts.leases.insert(request.lease, lease.clone());
         Ok(lease)
     }
@@ -312,16 +358,16 @@ impl Ledger {
         let _resize = lease.resize_lock.lock();
         let start = Instant::now();
         let (backing, old_count) = lease.with_memory_as_owner(request.epoch, |memory| {
-            (memory.backing.clone(), memory.segment_count())
+            (memory.backing.clone(), memory.segments.len())
         })?;
         for count in old_count..request.total {
             if self.is_stopping.load(Ordering::SeqCst) {
                 return Err(BrickError::Stopping);
             }
             let id = self.accounts.lock().reserve(&lease, request.total - count)?;
-            let segment = backing.allocate(id).map_err(mapping_error);
+            let segment = backing.allocate(id).map_err(BrickError::mapping);
             let segment = segment.inspect_err(|_| self.accounts.lock().unreserve(&lease, 1))?;
-            lease.with_memory_mut(|memory| memory.insert(id, segment));
+            lease.with_memory_mut(|memory| memory.segments.insert(id, segment));
             if let Err(error) = prepare(&lease) {
                 // Otherwise the next request would be given a segment that is not ready.
                 let freed = lease.with_memory_mut(|memory| memory.remove(&[id])).free();
@@ -388,6 +434,15 @@ impl Ledger {
         lease.end_if_orphaned(age)?;
         self.free_lease(id, &lease, "reclaimed");
         Ok(())
+    }
+
+    /// Frees the checkpoint `id` or, if there is none, the orphaned lease.
+    pub(super) fn reclaim_for_operator(&self, id: LeaseId) -> Result<(), BrickError> {
+        let key = self.accounts.lock().checkpoints.get(&id).map(|checkpoint| checkpoint.key);
+        match key {
+            Some(key) => self.delete_checkpoint(id, &key),
+            None => self.reclaim(id, Duration::ZERO),
+        }
     }
 
     /// Frees a lease that has ended, and logs the `reason`. Its RAM is freed before its segments

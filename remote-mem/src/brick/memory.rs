@@ -14,21 +14,19 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use nix::errno::Errno;
-use nix::fcntl::{FallocateFlags, FcntlArg, SealFlag, fallocate, fcntl};
+use nix::fcntl::{FallocateFlags, FcntlArg, SealFlag, fcntl};
 use nix::sys::memfd::{MFdFlags, memfd_create};
-use vm_memory::{FileOffset, MmapRegion, VolatileMemory, VolatileSlice};
+use vm_memory::{FileOffset, MmapRegion, VolatileMemory};
 
 use super::memory_file::MemoryFile;
-use crate::extent::EXTENT_SIZE;
+use super::segment::Segment;
+use super::slab::{PUNCH_HOLE, Slab};
 use crate::identity::SegmentId;
-use crate::page::ZEROS;
-use crate::protocol::{Address, Run};
-use crate::sys::SharedMapping;
+use crate::page::SEGMENT_PAGES;
+use crate::protocol::{Address, LAYERED_OWNER, Run};
 use crate::sys::verbs::{ProtectionDomain, Registration, RemoteAddress};
-use crate::{Epoch, PAGE_SIZE, RdmaError, RdmaPort, SEGMENT_SIZE};
+use crate::{BrickError, Epoch, PAGE_SIZE, RdmaError, RdmaPort, SEGMENT_SIZE};
 
-const PUNCH_HOLE: FallocateFlags =
-    FallocateFlags::FALLOC_FL_PUNCH_HOLE.union(FallocateFlags::FALLOC_FL_KEEP_SIZE);
 /// The unit of `st_blocks`, in bytes. See `stat(2)`.
 const STAT_BLOCK_SIZE: u64 = 512;
 
@@ -40,28 +38,20 @@ pub(super) struct Backing {
     memory_file: Option<Arc<MemoryFile>>,
 }
 
-/// One segment, mapped into the brick's process.
-pub(super) struct Segment {
-    /// The segment's byte offset in the backing file.
-    offset: u64,
-    mapping: SharedMapping,
-    /// One bit for each extent, which is set if a collapse into a huge page has been tried since
-    /// the extent's last discard.
-    collapsed: AtomicU64,
-    /// Whether the segment is registered with an RDMA device, or is being registered.
-    is_pinned: bool,
-    registration: Option<Registration>,
-}
-
 /// The segments of one lease.
 pub(super) struct LeaseMemory {
     pub(super) backing: Backing,
     /// The first page of the lease's own memfd, or `None` with a memory file. It holds the owner's
     /// nonce, which clients that read the memfd themselves check after each read.
     owner_page: Option<MmapRegion>,
-    segments: BTreeMap<SegmentId, Segment>,
+    pub(super) segments: BTreeMap<SegmentId, Segment>,
     /// Each lease has its own domain, so that its queue pairs cannot access another lease's memory.
     domain: Option<Arc<ProtectionDomain>>,
+    /// How often segments have been given new layers. Unless this is 0, the lease is *layered*: a
+    /// page's address no longer says where it is in the file.
+    pub(super) layer_changes: u64,
+    /// Whether a client has been given a writable descriptor of the file, for direct access.
+    pub(super) is_mapped: bool,
 }
 
 fn map_shared(file: &Arc<File>, offset: u64, size: usize) -> io::Result<MmapRegion> {
@@ -70,12 +60,8 @@ fn map_shared(file: &Arc<File>, offset: u64, size: usize) -> io::Result<MmapRegi
     MmapRegion::build(Some(start), size, protection, libc::MAP_SHARED).map_err(io::Error::other)
 }
 
-fn fallocate_range(file: &File, mode: FallocateFlags, offset: u64, size: usize) -> nix::Result<()> {
-    fallocate(file, mode, offset.cast_signed(), (size as u64).cast_signed())
-}
-
 /// Creates a lease's own memfd, which so far has only the owner's page.
-fn create_memfd() -> io::Result<Arc<File>> {
+pub(super) fn create_memfd() -> io::Result<Arc<File>> {
     let flags = MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING;
     let file = File::from(memfd_create("brickvm-lease", flags)?);
     // Otherwise a client with direct access could truncate the file, and kill the brick with
@@ -87,41 +73,26 @@ fn create_memfd() -> io::Result<Arc<File>> {
     Ok(file.into())
 }
 
-impl Segment {
-    /// Writes zeros to the page-aligned range `bytes`, for where no hole can be punched.
-    fn write_zeros(&self, bytes: Range<usize>) {
-        for offset in bytes.step_by(PAGE_SIZE) {
-            let page = self.mapping.slice(offset..offset + PAGE_SIZE);
-            page.expect("it is in the segment").copy_from(&ZEROS);
-        }
-    }
-}
-
 impl Backing {
-    fn map_segment(&self, offset: u64) -> io::Result<Segment> {
-        let mapping = SharedMapping::new(&self.file, offset, SEGMENT_SIZE)?;
-        Ok(Segment { offset, mapping, collapsed: 0.into(), is_pinned: false, registration: None })
-    }
-
     /// Allocates a segment that is all zeros. Its `id` must be higher than any that the lease has
     /// had.
     pub(super) fn allocate(&self, id: SegmentId) -> io::Result<Segment> {
         let Some(memory_file) = &self.memory_file else {
             let offset = Address::new(id, 0).offset_in_file();
-            self.file.set_len(offset + SEGMENT_SIZE as u64)?;
-            return self.map_segment(offset);
+            self.file.set_len(self.file.metadata()?.len().max(offset + SEGMENT_SIZE as u64))?;
+            return Slab::map(self.file.clone(), offset).map(Segment::new);
         };
         let offset = memory_file.free.lock().pop().ok_or(io::ErrorKind::StorageFull)?;
-        let fallocate = |mode| fallocate_range(&self.file, mode, offset, SEGMENT_SIZE);
-        let zero = |segment: Segment| {
+        let zero = |slab: Arc<Slab>| {
+            let fallocate = |mode| slab.fallocate(mode, 0..SEGMENT_SIZE);
             // The blocks are allocated now, or a later write could find the file system full.
             match fallocate(PUNCH_HOLE).and_then(|()| fallocate(FallocateFlags::empty())) {
-                Err(Errno::EOPNOTSUPP | Errno::ENODEV) => segment.write_zeros(0..SEGMENT_SIZE),
+                Err(Errno::EOPNOTSUPP | Errno::ENODEV) => slab.write_zeros(0..SEGMENT_SIZE),
                 result => result?,
             }
-            Ok(segment)
+            Ok(Segment::new(slab))
         };
-        self.map_segment(offset)
+        Slab::map(self.file.clone(), offset)
             .and_then(zero)
             .inspect_err(|_| memory_file.free.lock().push(offset))
     }
@@ -157,61 +128,89 @@ impl LeaseMemory {
     ) -> io::Result<Self> {
         let owner_page =
             memory_file.is_none().then(|| map_shared(&file, 0, PAGE_SIZE)).transpose()?;
-        let backing = Backing { file, memory_file };
         let mut segments = BTreeMap::new();
         for (&id, &offset) in offsets {
-            if let Some(memory_file) = &backing.memory_file {
+            if let Some(memory_file) = &memory_file {
                 let mut free = memory_file.free.lock();
                 let index = free.iter().rposition(|free| *free == offset);
                 free.remove(index.ok_or(io::Error::other("--capacity must not shrink"))?);
             }
-            segments.insert(id, backing.map_segment(offset)?);
+            segments.insert(id, Segment::new(Slab::map(file.clone(), offset)?));
         }
-        Ok(Self { backing, owner_page, segments, domain: None })
+        let backing = Backing { file, memory_file };
+        Ok(Self { backing, owner_page, segments, domain: None, layer_changes: 0, is_mapped: false })
     }
 
     pub(super) fn file(&self) -> &Arc<File> {
         &self.backing.file
     }
 
-    pub(super) fn insert(&mut self, id: SegmentId, segment: Segment) {
-        self.segments.insert(id, segment);
+    pub(super) fn is_layered(&self) -> bool {
+        self.layer_changes > 0
     }
 
     /// Returns each segment's byte offset in [`Self::file`].
     pub(super) fn offsets(&self) -> BTreeMap<SegmentId, u64> {
-        self.segments.iter().map(|(id, segment)| (*id, segment.offset)).collect()
+        self.segments.iter().map(|(id, segment)| (*id, segment.slab().offset)).collect()
     }
 
-    pub(super) fn segment_count(&self) -> usize {
-        self.segments.len()
-    }
-
-    /// Returns the RAM that the pages take. The segments of a memory file count in full.
+    /// Returns the RAM that the pages take, without those in layers. The segments of a memory file
+    /// count in full.
     pub(super) fn resident_bytes(&self) -> u64 {
         let Some(owner_page) = &self.owner_page else {
-            return (self.segment_count() * SEGMENT_SIZE) as u64;
+            return (self.segments.len() * SEGMENT_SIZE) as u64;
         };
+        if self.is_layered() {
+            let pages = |segment: &Segment| match segment.is_flat {
+                true => SEGMENT_PAGES,
+                false => segment.top.read().pages.written_pages(),
+            };
+            return (self.segments.values().map(pages).sum::<usize>() * PAGE_SIZE) as u64;
+        }
         let bytes =
             self.file().metadata().map_or(0, |metadata| metadata.blocks() * STAT_BLOCK_SIZE);
         bytes.saturating_sub(owner_page.size() as u64)
     }
 
     /// Opens a read-only descriptor of the lease's memfd, for a local client. Returns `None` with a
-    /// memory file, which holds other leases' memory too.
+    /// memory file, which holds other leases' memory too, and for a layered lease.
     pub(super) fn open_read_only(&self) -> io::Result<Option<File>> {
-        if self.owner_page.is_none() {
+        if self.owner_page.is_none() || self.is_layered() {
             return Ok(None);
         }
         File::open(format!("/proc/self/fd/{}", self.file().as_raw_fd())).map(Some)
+    }
+
+    /// Returns the writable file and the segments' offsets in it, for direct access. Fails for a
+    /// layered lease, whose file has sealed pages.
+    pub(super) fn share_for_mapping(
+        &mut self,
+    ) -> Result<(Arc<File>, BTreeMap<SegmentId, u64>), BrickError> {
+        if self.is_layered() {
+            return Err(BrickError::Other("memory that has a checkpoint cannot be mapped".into()));
+        }
+        self.is_mapped = true;
+        Ok((self.file().clone(), self.offsets()))
+    }
+
+    /// Announces that segments are about to get new layers. That fails the writes in progress, and
+    /// all reads that clients make from the memfd.
+    pub(super) fn begin_layer_change(&mut self) -> Result<(), BrickError> {
+        if self.is_mapped {
+            return Err(BrickError::Other("memory that has been mapped cannot be sealed".into()));
+        }
+        self.layer_changes += 1;
+        self.publish_owner(None);
+        Ok(())
     }
 
     /// Writes the nonce of `epoch`, or 0 for `None`, to the owner's page. That fences the reads
     /// that any other epoch makes from the memfd.
     pub(super) fn publish_owner(&self, epoch: Option<Epoch>) {
         if let Some(owner_page) = &self.owner_page {
-            let nonce = owner_page.get_atomic_ref::<AtomicU64>(0).expect("a page is aligned");
-            nonce.store(epoch.map_or(0, |epoch| epoch.nonce), Ordering::SeqCst);
+            let nonce = epoch.map_or(0, |epoch| epoch.nonce);
+            let word = owner_page.get_atomic_ref::<AtomicU64>(0).expect("a page is aligned");
+            word.store(if self.is_layered() { LAYERED_OWNER } else { nonce }, Ordering::SeqCst);
         }
     }
 
@@ -230,10 +229,15 @@ impl LeaseMemory {
 
     /// Chooses a segment that is not pinned, if there is one, and returns its id and its offset.
     /// None of its pages is freed or replaced from now on. [`Self::finish_pinning`] must follow.
+    ///
+    /// A segment that has pages in layers is never chosen, because a NIC would not find those.
     pub(super) fn begin_pinning(&mut self) -> Option<(SegmentId, u64)> {
-        let (id, segment) = self.segments.iter_mut().rfind(|(_, segment)| !segment.is_pinned)?;
+        let mut segments = self.segments.iter_mut();
+        let (id, segment) =
+            segments.rfind(|(_, segment)| !segment.is_pinned && !segment.needs_layers())?;
         segment.is_pinned = true;
-        Some((*id, segment.offset))
+        segment.is_flat = true;
+        Some((*id, segment.slab().offset))
     }
 
     /// Records the result of pinning a segment. `registration` is `None` if the pinning has failed.
@@ -255,56 +259,23 @@ impl LeaseMemory {
 
     /// Returns the segment of `run`, and the run's range of bytes in it. Returns `None` if the run
     /// is empty, or is not within one of the lease's segments.
-    fn locate(&self, run: Run) -> Option<(&Segment, Range<usize>)> {
+    pub(super) fn locate(&self, run: Run) -> Option<(&Segment, Range<usize>)> {
         let segment = self.segments.get(&run.first.segment()?)?;
         let start = run.first.offset_in_segment();
         let end = run.pages.checked_mul(PAGE_SIZE)?.checked_add(start)?;
         (start < end && end <= SEGMENT_SIZE).then_some((segment, start..end))
     }
 
-    /// Returns the memory of `run`, or `None` if the run is not within the lease.
-    pub(super) fn slice(&self, run: Run) -> Option<VolatileSlice<'_>> {
-        self.locate(run).and_then(|(segment, bytes)| segment.mapping.slice(bytes))
-    }
-
     /// Returns whether the pages of `segment` may be freed or replaced. Those of a memory file must
     /// stay allocated, and a NIC would keep using the old pages of a pinned segment.
-    fn can_remap(&self, segment: &Segment) -> bool {
+    pub(super) fn can_remap(&self, segment: &Segment) -> bool {
         self.owner_page.is_some() && !segment.is_pinned
-    }
-
-    /// Gives a `run` that is about to be written a huge page, if it is exactly one extent. That
-    /// takes no more RAM than its small pages would, and is far cheaper to fill, to read and to
-    /// free.
-    pub(super) fn prepare_for_write(&self, run: Run) {
-        let Some((segment, bytes)) = self.locate(run) else { return };
-        let is_extent = bytes.len() == EXTENT_SIZE && bytes.start.is_multiple_of(EXTENT_SIZE);
-        let bit = 1 << (bytes.start / EXTENT_SIZE);
-        if is_extent
-            && self.can_remap(segment)
-            && segment.collapsed.fetch_or(bit, Ordering::Relaxed) & bit == 0
-        {
-            segment.mapping.collapse(bytes.start);
-        }
-    }
-
-    /// Zeroes the pages of `run`, and frees their RAM if that is allowed.
-    pub(super) fn discard(&self, run: Run) {
-        let Some((segment, bytes)) = self.locate(run) else { return };
-        if !self.can_remap(segment) {
-            return segment.write_zeros(bytes);
-        }
-        let extents = bytes.start / EXTENT_SIZE..bytes.end.div_ceil(EXTENT_SIZE);
-        let bits = extents.fold(0_u64, |bits, extent| bits | 1 << extent);
-        segment.collapsed.fetch_and(!bits, Ordering::Relaxed);
-        fallocate_range(self.file(), PUNCH_HOLE, segment.offset + bytes.start as u64, bytes.len())
-            .expect("a memfd that can be written can have holes");
     }
 
     /// Removes those of the segments `ids` that the lease has, for the caller to free.
     pub(super) fn remove(&mut self, ids: &[SegmentId]) -> RemovedSegments {
         let segments = ids.iter().filter_map(|id| self.segments.remove(id)).collect();
-        RemovedSegments { backing: self.backing.clone(), segments }
+        RemovedSegments { memory_file: self.backing.memory_file.clone(), segments }
     }
 
     /// Removes all segments, for the caller to free, and drops the protection domain.
@@ -317,23 +288,21 @@ impl LeaseMemory {
 /// Segments that no request can reach any more, and that can be freed without the lease's lock.
 #[must_use]
 pub(super) struct RemovedSegments {
-    backing: Backing,
+    memory_file: Option<Arc<MemoryFile>>,
     segments: Vec<Segment>,
 }
 
 impl RemovedSegments {
-    /// Frees the segments, and returns their number. Punching holes frees their RAM even if a
-    /// former owner keeps the file open.
+    /// Frees the segments and their unshared layers, and returns their number. Punching holes frees
+    /// their RAM even if a former owner keeps the file open.
     pub(super) fn free(self) -> usize {
-        let Backing { file, memory_file } = self.backing;
         let count = self.segments.len();
         for mut segment in self.segments {
             segment.registration = None;
-            if fallocate_range(&file, PUNCH_HOLE, segment.offset, SEGMENT_SIZE).is_err() {
-                segment.write_zeros(0..SEGMENT_SIZE);
-            }
-            if let Some(memory_file) = &memory_file {
-                memory_file.free.lock().push(segment.offset);
+            let slab = segment.slab();
+            slab.free(0..SEGMENT_SIZE);
+            if let Some(memory_file) = &self.memory_file {
+                memory_file.free.lock().push(slab.offset);
             }
         }
         count

@@ -7,20 +7,30 @@
 //! | `ledger` | All leases, and the accounting of segments |
 //! | `lease` | One lease: its owner, its connections, and fencing |
 //! | `memory`, `memory_file` | The memory of one lease, and a file that may back all of them |
+//! | `segment`, `slab` | One segment of a lease; the mapping of a segment or a layer |
+//! | `layer`, `sealing` | The copy-on-write layers that checkpoints and leases share, and making them |
+//! | `checkpoint`, `checkpoint_session` | One checkpoint, and the requests about it |
 //! | `settings`, `budget` | What to lend, and how much of the host's RAM may be used |
-//! | `handover` | Passing everything to a new process, for a restart |
+//! | `handover`, `saved_layers` | Passing everything to a new process, for a restart |
 
 mod admin;
 mod budget;
+mod checkpoint;
+mod checkpoint_session;
 #[cfg(any(test, feature = "fuzzing"))]
 pub(crate) mod fuzzing;
 mod handover;
+mod layer;
 mod lease;
 mod ledger;
 mod memory;
 mod memory_file;
+mod saved_layers;
+mod sealing;
+mod segment;
 mod session;
 mod settings;
+mod slab;
 #[cfg(test)]
 pub(crate) mod tests;
 
@@ -38,6 +48,9 @@ pub use settings::BrickSettings;
 use crate::host::HostMemory;
 use crate::protocol::HEARTBEAT_INTERVAL;
 use crate::{BrickStatus, Error, Result};
+
+/// How often a brick looks for layers that are no longer shared.
+const MERGE_INTERVAL: Duration = Duration::from_millis(500);
 
 /// A server that lends its host's RAM to [leases](crate::Lease), in segments.
 ///
@@ -84,6 +97,15 @@ impl Brick {
         if let Some(handover) = predecessor {
             handover.invalidate().map_err(Error::Handover)?;
         }
+        ledger.start_freeing_layers();
+        let weak_ledger = Arc::downgrade(&ledger);
+        crate::spawn("merger", move || {
+            let wait = || {
+                std::thread::sleep(MERGE_INTERVAL);
+                weak_ledger.upgrade()
+            };
+            std::iter::from_fn(wait).for_each(|ledger| ledger.merge_all());
+        })?;
         for listener in &listeners {
             let url = listener.endpoint().clone();
             let timeout = ledger.settings.timeout;
@@ -131,7 +153,7 @@ impl Brick {
     }
 
     /// Stops lending, and asks the owners of the leases to move their segments to other bricks.
-    /// Once [`Self::status`] lists no lease, the brick can be dropped without loss.
+    /// Once its [status](BrickStatus::is_empty) is empty, the brick can be dropped without loss.
     pub fn begin_stopping(&self) {
         self.ledger.is_stopping.store(true, Ordering::SeqCst);
     }

@@ -5,6 +5,7 @@
 //! lock. So it is fenced like any other access, and a slow peer cannot delay a bid.
 
 use std::io::{self, BufRead, BufReader, Read, Write};
+use std::ops::Range;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -17,6 +18,7 @@ use zerocopy::IntoBytes;
 use super::lease::BrickLease;
 use super::ledger::Ledger;
 use super::memory::LeaseMemory;
+use super::segment::Segment;
 use crate::protocol::{
     Header, HeartbeatStatus, MAX_FETCH_PAGES, MAX_TRANSFER_PAGES, Run, code, send_pages,
     write_all_vectored,
@@ -44,12 +46,15 @@ pub(super) struct Session<'a> {
     runs: Vec<Run>,
     /// The total size of those runs, in bytes.
     size: usize,
+    /// If the current request is a write, the lease's [`LeaseMemory::layer_changes`] when it began.
+    write_began_at: Option<u64>,
 }
 
 impl<'a> Session<'a> {
     pub(super) fn new(ledger: &'a Ledger, lease: &'a BrickLease, stream: &'a Arc<Stream>) -> Self {
         let input = BufReader::with_capacity(INPUT_BUFFER_SIZE, &**stream);
-        Self { ledger, lease, stream, input, epoch: Epoch::first(), runs: Vec::new(), size: 0 }
+        let (epoch, runs) = (Epoch::first(), Vec::new());
+        Self { ledger, lease, stream, input, epoch, runs, size: 0, write_began_at: None }
     }
 
     /// Serves requests until the connection ends, and returns the error that has ended it.
@@ -60,16 +65,18 @@ impl<'a> Session<'a> {
             let pages = request.read_runs(&mut self.input, &mut self.runs)?;
             self.epoch = request.epoch;
             self.size = pages * PAGE_SIZE;
+            self.write_began_at = None;
             let result = match request.code {
                 code::FETCH => self.fetch(&request, &mut buffer[..pages])?,
                 code::READ => self.read(&mut buffer)?,
                 code::WRITE => self.write(&mut buffer)?,
                 code::DISCARD => self.discard(),
+                code::MARK => self.mark(),
                 code::BID if request.epoch.nonce != 0 && pages == 0 => self.bid(request.version),
                 _ => Err(code::INVALID),
             };
             let is_read = matches!(request.code, code::FETCH | code::READ);
-            if result.is_ok() {
+            if result.is_ok() && request.code != code::MARK {
                 let counter =
                     if is_read { &self.lease.pages_read } else { &self.lease.pages_written };
                 counter.fetch_add(pages as u64, Ordering::Relaxed);
@@ -85,26 +92,48 @@ impl<'a> Session<'a> {
         }
     }
 
-    /// Runs `access` on the request's pages, without their first `skip` bytes, under the lease's
+    /// Runs `access` on the segment and the bytes of each of the request's runs, under the lease's
     /// read lock. Fails if the request's epoch does not own the lease, or a run is not within it.
+    fn with_runs<T>(
+        &self,
+        access: impl FnOnce(&LeaseMemory, Vec<(&Segment, Range<usize>)>) -> T,
+    ) -> RequestResult<T> {
+        let guard = self.lease.lock_for_io(self.stream, self.epoch).ok_or(code::STALE_EPOCH)?;
+        // The start of the write has been sealed, so the rest would leave a torn page in the top.
+        if self.write_began_at.is_some_and(|changes| changes != guard.memory.layer_changes) {
+            return Err(code::INVALID);
+        }
+        let runs: Option<_> = self.runs.iter().map(|run| guard.memory.locate(*run)).collect();
+        Ok(access(&guard.memory, runs.ok_or(code::INVALID)?))
+    }
+
+    /// Like [`Self::with_runs`], but gives `access` the memory that the request reads or writes,
+    /// without its first `skip` bytes.
     fn with_pages<T>(
         &self,
         mut skip: usize,
-        access: impl FnOnce(&LeaseMemory, &[VolatileSlice]) -> T,
+        access: impl FnOnce(&[VolatileSlice]) -> T,
     ) -> RequestResult<T> {
-        let guard = self.lease.lock_for_io(self.stream, self.epoch).ok_or(code::STALE_EPOCH)?;
-        let mut slices = Vec::with_capacity(self.runs.len());
-        for run in &self.runs {
-            let pages = guard.memory.slice(*run).ok_or(code::INVALID)?;
-            slices.extend(pages.offset(skip).ok().filter(|rest| !rest.is_empty()));
-            skip = skip.saturating_sub(pages.len());
-        }
-        Ok(access(&guard.memory, &slices))
+        self.with_runs(|_, runs| {
+            let mut pieces = Vec::with_capacity(runs.len());
+            for (segment, bytes) in runs {
+                match self.write_began_at {
+                    Some(_) => pieces.push(segment.piece_for_write(bytes)),
+                    None => segment.pieces_for_read(bytes, &mut pieces),
+                }
+            }
+            let mut slices = Vec::with_capacity(pieces.len());
+            for pages in pieces.iter().map(|piece| piece.slice()) {
+                slices.extend(pages.offset(skip).ok().filter(|rest| !rest.is_empty()));
+                skip = skip.saturating_sub(pages.len());
+            }
+            access(&slices)
+        })
     }
 
     /// Fills `bytes` from the request's pages, starting `offset` bytes into them.
     fn copy_out(&self, offset: usize, bytes: &mut [u8]) -> RequestResult<()> {
-        self.with_pages(offset, |_, slices| {
+        self.with_pages(offset, |slices| {
             let mut filled = 0;
             for slice in slices {
                 filled += slice.copy_to(&mut bytes[filled..]);
@@ -114,7 +143,7 @@ impl<'a> Session<'a> {
 
     /// Copies `bytes` to the request's pages, starting `offset` bytes into them.
     fn copy_in(&self, offset: usize, mut bytes: &[u8]) -> RequestResult<()> {
-        self.with_pages(offset, |_, slices| {
+        self.with_pages(offset, |slices| {
             for slice in slices {
                 slice.copy_from(bytes);
                 bytes = bytes.get(slice.len()..).unwrap_or_default();
@@ -166,7 +195,7 @@ impl<'a> Session<'a> {
             let unsent_header = header.get(sent..).unwrap_or_default();
             let offset = sent.saturating_sub(header.len());
             let step = if self.stream.is_plaintext() {
-                self.with_pages(offset, |_, slices| try_send(socket, unsent_header, slices))
+                self.with_pages(offset, |slices| try_send(socket, unsent_header, slices))
             } else {
                 let bytes = &mut buffer[..(self.size - offset).min(MAX_FETCH_PAGES * PAGE_SIZE)];
                 self.copy_out(offset, bytes)
@@ -182,25 +211,32 @@ impl<'a> Session<'a> {
         Ok(Ok(()))
     }
 
-    /// Checks that the host has RAM for the request's pages, and gives huge pages to its whole
-    /// extents.
-    fn prepare_write(&self, memory: &LeaseMemory) -> RequestResult<()> {
-        if !self.ledger.has_ram_for(self.size) {
-            if !self.lease.is_out_of_memory.swap(true, Ordering::Relaxed) {
-                log::warn!("the host is out of memory, so {:?} waits", self.lease.name);
+    /// Checks that the host has RAM for the request's pages, marks them as written, and gives huge
+    /// pages to its whole extents.
+    fn begin_write(&mut self) -> RequestResult<()> {
+        let layer_changes = self.with_runs(|memory, runs| {
+            if !self.ledger.has_ram_for(self.size) {
+                if !self.lease.is_out_of_memory.swap(true, Ordering::Relaxed) {
+                    log::warn!("the host is out of memory, so {:?} waits", self.lease.name);
+                }
+                return Err(code::OUT_OF_MEMORY);
             }
-            return Err(code::OUT_OF_MEMORY);
-        }
-        for run in &self.runs {
-            memory.prepare_for_write(*run);
-        }
+            for (segment, bytes) in runs {
+                if memory.can_remap(segment) {
+                    segment.collapse_if_extent(&bytes);
+                }
+                segment.mark_written(&bytes);
+            }
+            Ok(memory.layer_changes)
+        })??;
+        self.write_began_at = Some(layer_changes);
         Ok(())
     }
 
     /// Serves a `WRITE`. The pages pass through `buffer` only with TLS. If the client is fenced in
     /// the middle of the request, the rest of the pages is dropped.
     fn write(&mut self, buffer: &mut [PageBuf]) -> Result<RequestResult<()>, WireError> {
-        let mut result = self.with_pages(0, |memory, _| self.prepare_write(memory)).flatten();
+        let mut result = self.begin_write();
         let mut offset = 0;
         while offset < self.size {
             let remaining = self.size - offset;
@@ -221,7 +257,7 @@ impl<'a> Session<'a> {
                 offset += buffered;
             } else if self.stream.is_plaintext() {
                 let socket = self.stream.socket().as_fd();
-                match self.with_pages(offset, |_, slices| try_receive(socket, slices)) {
+                match self.with_pages(offset, |slices| try_receive(socket, slices)) {
                     Ok(received) => offset += self.count_or_wait(received, PollFlags::POLLIN)?,
                     Err(status) => result = Err(status),
                 }
@@ -238,9 +274,18 @@ impl<'a> Session<'a> {
 
     /// Serves a `DISCARD`.
     fn discard(&self) -> RequestResult<()> {
-        self.with_pages(0, |memory, _| {
-            for run in &self.runs {
-                memory.discard(*run);
+        self.with_runs(|memory, runs| {
+            for (segment, bytes) in runs {
+                segment.discard(bytes, memory.can_remap(segment));
+            }
+        })
+    }
+
+    /// Serves a `MARK`.
+    fn mark(&self) -> RequestResult<()> {
+        self.with_runs(|_, runs| {
+            for (segment, bytes) in runs.iter().filter(|(segment, _)| segment.is_flat) {
+                segment.mark_written(bytes);
             }
         })
     }

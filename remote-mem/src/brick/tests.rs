@@ -122,6 +122,7 @@ impl<'a> RawLease<'a> {
             name: "a".into(),
             in_use,
             total,
+            lineage: None,
         })
     }
 
@@ -134,6 +135,7 @@ impl<'a> RawLease<'a> {
             client,
             channel: Channel::Control,
             queue: None,
+            lineage: None,
         };
         self.brick.client().request(&attach).map(|(_, stream)| stream)
     }
@@ -174,8 +176,15 @@ pub(crate) fn a_queue_pair_reaches_no_other_lease(brick: &Brick) {
         let RawLease { lease, key, epoch, .. } = *raw;
         let channel = Channel::Control;
         let queue = Some((rdma.address(), epoch));
-        let attach =
-            AdminRequest::Attach { brick: brick.ledger.id, lease, key, client: 1, channel, queue };
+        let attach = AdminRequest::Attach {
+            brick: brick.ledger.id,
+            lease,
+            key,
+            client: 1,
+            channel,
+            queue,
+            lineage: None,
+        };
         let (AdminReply::Attached(reply), stream) = brick.client().request(&attach).unwrap() else {
             panic!()
         };
@@ -270,6 +279,7 @@ fn all_connections_of_a_client_end_with_its_control_connection() {
             client: 1,
             channel: Channel::Bulk,
             queue: None,
+            lineage: None,
         };
         assert!(brick.client().request(&attach).is_err());
         let control = owner.link(1);

@@ -146,6 +146,7 @@ impl SegmentTable {
             name: settings.name.clone(),
             in_use: in_use.len(),
             total,
+            lineage: Some(self.lineage),
         });
         let mut previous_count = 0;
         loop {
@@ -207,9 +208,9 @@ impl SegmentTable {
         })
     }
 
-    /// Like [`Self::release`], but ignores errors. It cleans up a lease that could not be put to
-    /// use. A brick that misses the request lists the lease as an orphan.
-    pub(crate) fn release_best_effort(&self, settings: &LeaseSettings) {
+    /// Ends the lease on all bricks, and ignores errors. It cleans up a lease that could not be put
+    /// to use. A brick that misses the request lists the lease as an orphan.
+    pub fn release_best_effort(&self, settings: &LeaseSettings) {
         let _ = self.release(settings);
     }
 }

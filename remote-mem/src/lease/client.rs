@@ -35,7 +35,7 @@ impl BrickClient {
 
     /// Returns a status in which only the segments that a lease called `name` could get count as
     /// free.
-    pub(super) fn status_for(&self, name: &str) -> Result<BrickStatus> {
+    pub(crate) fn status_for(&self, name: &str) -> Result<BrickStatus> {
         self.request_status(&AdminRequest::FreeSpace { name: name.to_owned() })
     }
 
@@ -46,8 +46,8 @@ impl BrickClient {
         }
     }
 
-    /// Frees the segments of an orphaned `lease`. If its owner comes back, it finds its memory
-    /// lost.
+    /// Frees the segments of an orphaned `lease`, or of the checkpoint with that id. If the lease's
+    /// owner comes back, it finds its memory lost.
     ///
     /// Fails if the brick has no such lease, or if the lease's owner is connected.
     pub fn reclaim(&self, lease: LeaseId) -> Result<()> {
@@ -82,21 +82,28 @@ impl BrickClient {
             net::receive(stream, MAX_ADMIN_REPLY_SIZE)
         };
         match exchange().map_err(|cause| self.wire_error(cause))? {
-            AdminReply::Refused(BrickError::OtherBrick) => Err(Error::Restarted(self.url.clone())),
-            AdminReply::Refused(cause @ BrickError::Restarting) => {
-                Err(Error::Unavailable(format!("the brick at {}: {cause}", self.url)))
-            }
-            AdminReply::Refused(cause) => Err(Error::Refused { url: self.url.clone(), cause }),
+            AdminReply::Refused(cause) => Err(self.refusal(cause)),
             reply => Ok(reply),
         }
     }
 
-    pub(super) fn wire_error(&self, cause: impl Into<WireError>) -> Error {
+    /// Returns the error for a request that the brick has refused.
+    pub(crate) fn refusal(&self, cause: BrickError) -> Error {
+        match cause {
+            BrickError::OtherBrick => Error::Restarted(self.url.clone()),
+            BrickError::Restarting => {
+                Error::Unavailable(format!("the brick at {}: {cause}", self.url))
+            }
+            cause => Error::Refused { url: self.url.clone(), cause },
+        }
+    }
+
+    pub(crate) fn wire_error(&self, cause: impl Into<WireError>) -> Error {
         Error::Wire { url: self.url.clone(), cause: cause.into() }
     }
 
     /// Returns the error for a reply that does not fit its request.
-    pub(super) fn unexpected_reply(&self) -> Error {
+    pub(crate) fn unexpected_reply(&self) -> Error {
         self.wire_error(WireError::Malformed("an answer to another question".into()))
     }
 }

@@ -56,10 +56,11 @@ impl Keepalive {
             None
         };
         let queue = rdma.as_ref().map(|rdma| (rdma.address(), *self.state.epoch.lock()));
-        let lease = self.state.view.read().table.id;
+        let table = self.state.view().table;
         let request = AdminRequest::Attach {
             brick: self.brick.id,
-            lease,
+            lease: table.id,
+            lineage: Some(table.lineage),
             key: self.brick.key,
             client: self.state.client_id,
             channel,
@@ -188,6 +189,9 @@ impl Keepalive {
                 Ok(()) | Err(Error::Unavailable(_)) => {}
                 Err(Error::Refused { cause: BrickError::Other(cause), .. }) => {
                     self.connection.set_failure(cause)
+                }
+                Err(Error::Refused { cause: cause @ BrickError::TakenOver, .. }) => {
+                    return self.state.give_up(&cause.to_string());
                 }
                 Err(error @ (Error::Restarted(_) | Error::Refused { .. })) => {
                     self.connection.set_loss(Some(error.to_string()));

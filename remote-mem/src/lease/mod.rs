@@ -10,12 +10,14 @@
 //! | `keepalive` | The thread for each brick that sends heartbeats, and reconnects |
 //! | `transfer`, `direct` | Reading and writing the segments, or mapping them |
 //! | `repair`, `resize` | Changing the table while it is in use |
+//! | `lineage` | What checkpoints and take-overs need of a lease |
 
 mod allocation;
 mod client;
 mod direct;
 mod free_space;
 mod keepalive;
+mod lineage;
 mod placement;
 mod repair;
 mod resize;
@@ -37,6 +39,7 @@ pub(crate) use repair::IncompleteReplica;
 pub use settings::LeaseSettings;
 use state::LeaseState;
 pub(crate) use state::TableAccess;
+pub(crate) use table::MAX_BRICKS;
 pub use table::{MAX_REPLICAS, SegmentTable};
 
 use crate::link::{BrickConnection, Doorbell};
@@ -263,11 +266,13 @@ impl Lease {
         self.state.disconnect();
     }
 
-    pub(crate) fn is_disconnected(&self) -> bool {
+    /// Returns whether the lease has been released, migrated away or taken over.
+    pub fn is_disconnected(&self) -> bool {
         self.state.is_disconnected()
     }
 
-    pub(crate) fn settings(&self) -> &LeaseSettings {
+    /// Returns the settings with which the lease reaches its bricks.
+    pub fn settings(&self) -> &LeaseSettings {
         &self.state.settings
     }
 

@@ -117,7 +117,10 @@ impl Lease {
             let has_failed = can_fail_over
                 && (connection.has_been_down_for(failover / 4)
                     || (connection.is_up() && connection.has_been_out_of_memory_for(failover)));
-            let is_drained = table.is_drained(brick.id);
+            let is_retained = self.state.retained.lock().contains(&brick.url)
+                && connection.is_up()
+                && !table.wanted.contains(&brick.url);
+            let is_drained = table.is_drained(brick.id) && !is_retained;
             // A stopping brick is dropped without a replacement, if none has been found in time.
             let stops_unreplaced = connection.has_been_stopping_for(self.settings().timeout / 2)
                 && table.incomplete_replicas().next().is_none()

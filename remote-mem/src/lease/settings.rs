@@ -44,7 +44,7 @@ impl Default for LeaseSettings {
 
 impl LeaseSettings {
     /// Returns a client for admin requests to the brick at `url`.
-    pub(super) fn client(&self, url: &Endpoint) -> BrickClient {
+    pub(crate) fn client(&self, url: &Endpoint) -> BrickClient {
         BrickClient::new(url.clone(), self.timeout).with_tls(self.tls.clone())
     }
 
@@ -54,7 +54,7 @@ impl LeaseSettings {
     }
 
     /// Returns the settings for a request that may delay others, and that can be retried later.
-    pub(super) fn with_short_timeout(&self) -> Self {
+    pub(crate) fn with_short_timeout(&self) -> Self {
         Self { timeout: self.failover_timeout(), ..self.clone() }
     }
 }

@@ -4,8 +4,8 @@
 //! The table is copied on write. A thread that changes it locks [`LeaseState::table_access`], edits
 //! a clone, and publishes that with [`LeaseState::set_table`]. Readers take a [`TableView`].
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use net::Endpoint;
@@ -50,6 +50,10 @@ pub(super) struct LeaseState {
     pub(super) repair_error: Mutex<Option<String>>,
     /// The bricks that have been asked for their free space, and have not replied yet.
     pub(super) pending_queries: Mutex<Vec<Endpoint>>,
+    /// The bricks that are not dropped when they have been drained.
+    pub(super) retained: Mutex<Vec<Endpoint>>,
+    pub(super) is_taken_over: AtomicBool,
+    pub(super) on_takeover: OnceLock<Box<dyn Fn() + Send + Sync>>,
     /// Whether the repair thread should examine the table again.
     repair_requested: Mutex<bool>,
     repair_wakeup: Condvar,
@@ -81,6 +85,9 @@ impl LeaseState {
             view: RwLock::new(view),
             repair_error: Mutex::new(None),
             pending_queries: Mutex::new(Vec::new()),
+            retained: Mutex::new(Vec::new()),
+            is_taken_over: AtomicBool::new(false),
+            on_takeover: OnceLock::new(),
             repair_requested: Mutex::new(false),
             repair_wakeup: Condvar::new(),
             is_disconnected: AtomicBool::new(false),
@@ -157,6 +164,21 @@ impl LeaseState {
             connection.close();
         }
         self.wake_repair();
+    }
+
+    /// Gives the lease up on all bricks, because one has said that it has been taken over. The others
+    /// may not know, so going on with them alone would give the VM two owners.
+    pub(super) fn give_up(&self, cause: &str) {
+        self.disconnect();
+        for connection in &self.view().connections {
+            connection.set_failure(cause.to_owned());
+            connection.set_loss(Some(cause.to_owned()));
+        }
+        if !self.is_taken_over.swap(true, Ordering::SeqCst)
+            && let Some(notify) = self.on_takeover.get()
+        {
+            notify();
+        }
     }
 
     pub(super) fn is_disconnected(&self) -> bool {

@@ -7,13 +7,13 @@ use std::collections::BTreeSet;
 use net::Endpoint;
 use serde::{Deserialize, Serialize};
 
-use crate::identity::{BrickId, Key, SegmentId};
+use crate::identity::{BrickId, Key, Lineage, SegmentId};
 use crate::page::SEGMENT_PAGES;
 use crate::protocol::Address;
 use crate::{Epoch, Error, LeaseId, Page, Result};
 
 /// The most bricks that one table can list.
-pub(super) const MAX_BRICKS: usize = 256;
+pub(crate) const MAX_BRICKS: usize = 256;
 /// The most replicas that a lease can ask for.
 pub const MAX_REPLICAS: usize = 8;
 /// The most replicas that a segment has at any moment: while they move, both the old and the new
@@ -28,8 +28,8 @@ const MAX_REPLICAS_WHILE_MOVING: usize = 2 * MAX_REPLICAS;
 pub struct SegmentTable {
     pub(super) id: LeaseId,
     pub(super) epoch: Epoch,
-    /// Increases before a replica is dropped. A brick refuses a bid with a lower version than it
-    /// has seen, so nobody can take the lease over with a table that still lists the stale replica.
+    /// Increases before a replica is dropped. The surviving bricks refuse a bid with a lower
+    /// version than they have seen, and so one with a table that still lists the stale replica.
     pub(super) version: u64,
     /// The number of replicas that each segment should have.
     pub(super) replicas: usize,
@@ -43,6 +43,12 @@ pub struct SegmentTable {
     /// The indices of the segments that are not reserved, and so have no replica.
     #[serde(default)]
     pub(super) vacant: BTreeSet<usize>,
+    #[serde(default = "Lineage::new")]
+    pub(super) lineage: Lineage,
+    /// Whether the lease has had a checkpoint, or was forked from one. Its bricks must then be told
+    /// of each write by RDMA.
+    #[serde(default)]
+    pub(super) is_layered: bool,
 }
 
 /// One brick in a [`SegmentTable`].
@@ -102,6 +108,8 @@ impl SegmentTable {
             bricks: Vec::new(),
             segments: vec![Vec::new(); segments],
             vacant: BTreeSet::new(),
+            lineage: Lineage::new(),
+            is_layered: false,
         }
     }
 

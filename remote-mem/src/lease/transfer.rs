@@ -50,6 +50,8 @@ impl<T> Batches<T> {
 struct WriteRequests<'a> {
     writes: Batches<(Address, &'a [PageBuf])>,
     discards: Batches<Run>,
+    /// Whether the brick must learn of writes that its NIC performs.
+    marks_writes: bool,
 }
 
 impl WriteRequests<'_> {
@@ -65,7 +67,11 @@ impl WriteRequests<'_> {
         epoch: Epoch,
     ) -> std::result::Result<usize, LinkError> {
         if let Some(buffers) = self.writes.requests.get(index) {
-            link.start_write(epoch, buffers)
+            let bytes = link.start_write(epoch, buffers)?;
+            if self.marks_writes {
+                link.start_mark(epoch, buffers)?;
+            }
+            Ok(bytes)
         } else if let Some(runs) = self.discards.requests.get(index - self.writes.requests.len()) {
             link.start_discard(epoch, runs)
         } else {
@@ -160,7 +166,11 @@ impl Lease {
     /// Like [`Self::write`], but does not retry.
     fn write_once(&self, buffers: &[(Page, &[PageBuf])], zeros: &[Range<usize>]) -> Result<usize> {
         let view = self.state.view();
-        let empty = |_| WriteRequests { writes: Batches::new(), discards: Batches::new() };
+        let empty = |_| WriteRequests {
+            writes: Batches::new(),
+            discards: Batches::new(),
+            marks_writes: view.table.is_layered,
+        };
         let mut by_brick = Vec::from_iter(view.connections.iter().map(empty));
         for &(first, mut pages) in buffers {
             for (extent, offsets) in Extent::split_range(first.index()..first.index() + pages.len())

@@ -168,6 +168,24 @@ impl BulkLink {
         Ok(bytes)
     }
 
+    /// Tells the brick of a [`Self::start_write`] of `buffers`, if that went by RDMA.
+    pub(crate) fn start_mark(
+        &mut self,
+        epoch: Epoch,
+        buffers: &[(Address, &[PageBuf])],
+    ) -> Result<(), LinkError> {
+        let Transport::Rdma(rdma) = &mut self.transport else { return Ok(()) };
+        // The brick may copy the pages as soon as it is told.
+        rdma.flush()?;
+        let runs = merge_runs(buffers);
+        self.send_pipelined(Header::new(code::MARK, runs.len(), epoch), &runs, std::iter::empty())
+    }
+
+    /// Returns whether the link reads the brick's memory through a descriptor.
+    pub(super) fn uses_shared_memory(&self) -> bool {
+        matches!(self.transport, Transport::Shared(_))
+    }
+
     /// Like [`Self::start_write`], but makes the brick zero and free the pages of `runs`.
     pub(crate) fn start_discard(&mut self, epoch: Epoch, runs: &[Run]) -> Result<usize, LinkError> {
         self.send_pipelined(

@@ -62,6 +62,8 @@ struct State {
     /// For each fault thread, the demand link that it has yet to take.
     new_demand: Vec<Option<PacedDemandLink>>,
     idle_bulk: Vec<BulkLink>,
+    /// Whether the links read the brick's memory through a descriptor.
+    uses_shared_memory: bool,
     /// The cause, if the connection has failed.
     failure: Option<String>,
     /// The cause, if the connection is lost.
@@ -273,10 +275,22 @@ impl BrickConnection {
     /// `generation` is no longer current.
     pub(crate) fn fail(&self, generation: Generation, error: &LinkError) {
         if self.drop_links(Some(generation), format!("{}: {error}", self.name))
-            && matches!(error, LinkError::UnknownSegment)
+            && matches!(error, LinkError::UnknownSegment | LinkError::Layered)
         {
             self.grant_grace_period();
         }
+    }
+
+    /// Fails the connection if it is up and its links use shared memory, and returns whether it has.
+    pub(crate) fn replace_shared_links(&self) -> bool {
+        let state = self.state.lock();
+        let (generation, must_fail) =
+            (state.generation, state.uses_shared_memory && state.down_since.is_none());
+        drop(state);
+        if must_fail {
+            self.fail(generation, &LinkError::Layered);
+        }
+        must_fail
     }
 
     /// Fails the connection, whichever generation is current.
@@ -335,6 +349,7 @@ impl BrickConnection {
         state.has_heartbeat = links.control.is_some();
         *control = links.control.map(|link| (state.generation, link));
         state.new_demand = links.demand.into_iter().map(Some).collect();
+        state.uses_shared_memory = links.bulk.iter().any(BulkLink::uses_shared_memory);
         state.idle_bulk = links.bulk;
         state.failure = None;
         // A restart ends only here: the successor answers a heartbeat long before all links are

@@ -51,6 +51,9 @@ pub(crate) enum LinkError {
     /// The segment was lent after this RDMA link was set up, so the link has no key for it.
     #[error("the connection is older than a segment")]
     UnknownSegment,
+    /// The lease has got layers since this link was set up, so its pages must come by the socket.
+    #[error("the connection is older than a checkpoint")]
+    Layered,
     #[error("its host is out of memory; free some there, or move the VM to other bricks")]
     OutOfMemory,
     #[error(transparent)]

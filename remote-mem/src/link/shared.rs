@@ -13,7 +13,7 @@ use vm_memory::{FileOffset, MmapRegion, VolatileMemory};
 use vmm_sys_util::sock_ctrl_msg::ScmSocket;
 
 use super::{DemandLink, LinkError};
-use crate::protocol::Address;
+use crate::protocol::{Address, LAYERED_OWNER};
 use crate::{Epoch, PAGE_SIZE, PageBuf};
 
 /// Read-only access to a lease's memory on a brick of this host.
@@ -63,10 +63,10 @@ impl SharedMemory {
         // So if `epoch` is still the owner after the copy, the copy is valid.
         fence(Ordering::Acquire);
         let owner = self.owner_page.get_atomic_ref::<AtomicU64>(0).expect("a page is aligned");
-        if owner.load(Ordering::Relaxed) == epoch.nonce {
-            Ok(())
-        } else {
-            Err(LinkError::StaleEpoch)
+        match owner.load(Ordering::Relaxed) {
+            nonce if nonce == epoch.nonce => Ok(()),
+            LAYERED_OWNER => Err(LinkError::Layered),
+            _ => Err(LinkError::StaleEpoch),
         }
     }
 }

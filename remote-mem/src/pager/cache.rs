@@ -6,12 +6,14 @@
 //! 1. [`Cache::writeback_lock`]
 //! 2. The lease's `LeaseState::table_access`
 //! 3. The links of a `BrickConnection`
-//! 4. [`Cache::state`], the *state lock*
-//! 5. The lease's `LeaseState::view`
+//! 4. [`Cache::owed`]
+//! 5. [`Cache::state`], the *state lock*
+//! 6. The lease's `LeaseState::view`
 //!
 //! The state lock is held only to decide, and never across a copy, a digest, a system call on
-//! memory or a wait for a peer. The one exception is the registration of the region when pages
-//! become pending. Fault threads and fetchers never wait for the write-back lock.
+//! memory or a wait for a peer. The exceptions are the registration of the region when pages
+//! become pending, and two short steps in `freeze.rs`. Fault threads and fetchers never wait for the
+//! write-back lock.
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::sync::Arc;
@@ -22,6 +24,7 @@ use std::{mem, slice};
 use parking_lot::{Condvar, Mutex, MutexGuard, RwLock};
 
 use super::digest::Digester;
+use super::freeze::Owed;
 use super::read_ahead::ReadAhead;
 use super::settings::PagerSettings;
 use super::statistics::{Counters, Usage};
@@ -51,6 +54,7 @@ pub(super) struct Cache {
     /// exclusively knows that no write is in flight and that resident pages stay resident. It may
     /// use the buffer inside, which is as large as an extent.
     pub(super) writeback_lock: RwLock<Vec<PageBuf>>,
+    pub(super) owed: Mutex<Owed>,
     /// Signalled when the evictors may have work.
     pub(super) evictor_wakeup: Condvar,
     /// Signalled when the fetchers may have work.
@@ -83,6 +87,8 @@ pub(super) struct State {
     pub(super) size: usize,
     pub(super) usage: Usage,
     pub(super) role: Role,
+    /// Whether pages are owed to a checkpoint. Merging them would end their write protection.
+    pub(super) is_frozen: bool,
     /// The contents of the extents in [`Phase::Parked`].
     pub(super) parked_extents: HashMap<Extent, Frame>,
     /// The contents of the single pages in [`Phase::Parked`].
@@ -156,6 +162,7 @@ impl Cache {
             size: settings.cache,
             usage: Usage::default(),
             role: Role::Reader,
+            is_frozen: false,
             parked_extents: HashMap::new(),
             parked_pages: BTreeMap::new(),
             spare_frames: Vec::new(),
@@ -174,6 +181,7 @@ impl Cache {
             digester: Digester::new(),
             state: state.into(),
             writeback_lock: vec![[0; PAGE_SIZE]; EXTENT_PAGES].into(),
+            owed: Mutex::default(),
             evictor_wakeup: Condvar::new(),
             fetcher_wakeup: Condvar::new(),
             progress: Condvar::new(),

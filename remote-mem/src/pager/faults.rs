@@ -14,6 +14,7 @@ use uffd::SpinWait;
 use super::cache::{Cache, State, Unparked};
 use super::evictor::Evictor;
 use super::fetch_queue::FetchQueue;
+use super::freeze::WriteFault;
 use super::read_ahead::{self, ReadAheadPlan};
 use super::table::{Phase, Unit};
 use crate::Page;
@@ -33,6 +34,8 @@ struct WaitingFault {
     is_new: bool,
     /// Whether the page was in local RAM all along. Such a fault is left out of the statistics.
     is_minor: bool,
+    /// Whether a thread has faulted because the page is write-protected.
+    is_protected: bool,
 }
 
 /// The state of one fault thread.
@@ -48,9 +51,9 @@ pub(super) struct FaultHandler<'a> {
     unmaps_due: usize,
     /// Whether another fault is likely within moments, as it is after a single page.
     expects_faults: bool,
-    /// Whether this step has started a fill. The fill may have ended already, with its fault still
-    /// unserved, so the thread must not block yet.
-    has_started_fill: bool,
+    /// Whether a fault must be tried again at once. A fill that this step has started may have ended
+    /// already, for example, with its fault still unserved.
+    must_not_block: bool,
 }
 
 impl<'a> FaultHandler<'a> {
@@ -63,7 +66,7 @@ impl<'a> FaultHandler<'a> {
             evictor: Evictor::new(cache, staging),
             unmaps_due: 0,
             expects_faults: false,
-            has_started_fill: false,
+            must_not_block: false,
         }
     }
 
@@ -141,16 +144,22 @@ impl<'a> FaultHandler<'a> {
                 made_progress = true;
             }
         }
-        mem::take(&mut self.has_started_fill) || made_progress || self.unmap_while_idle()
+        mem::take(&mut self.must_not_block) || made_progress || self.unmap_while_idle()
     }
 
     /// Adds the faults that the kernel has queued to the waiting ones.
     fn read_faults(&mut self) {
-        self.cache.region.read_faults(|page| {
+        self.cache.region.read_faults(|page, is_protected| {
             // A thread that is interrupted while it waits faults again.
-            if self.waiting.iter().all(|fault| fault.page != page) {
-                let started_at = Instant::now();
-                self.waiting.push(WaitingFault { page, started_at, is_new: true, is_minor: false });
+            match self.waiting.iter_mut().find(|fault| fault.page == page) {
+                Some(fault) => fault.is_protected |= is_protected,
+                None => self.waiting.push(WaitingFault {
+                    page,
+                    started_at: Instant::now(),
+                    is_new: true,
+                    is_minor: false,
+                    is_protected,
+                }),
             }
         });
     }
@@ -175,7 +184,9 @@ impl<'a> FaultHandler<'a> {
         };
         fault.is_minor |= is_new && !matches!(phase, Phase::Queued | Phase::Filling);
         if phase == Phase::Resident {
-            return true;
+            let needs_unprotecting = fault.is_protected && state.table.is_tracking_writes();
+            drop(state);
+            return !needs_unprotecting || self.allow_writes(page);
         }
         if let Unit::Extent(_) = unit {
             read_ahead::on_extent_fault(&mut state.table, page);
@@ -199,6 +210,14 @@ impl<'a> FaultHandler<'a> {
             cache.unlock_and_wake_workers(state);
         }
         false
+    }
+
+    /// Lets a resident `page` that a checkpoint has protected be written, and returns whether it
+    /// could.
+    fn allow_writes(&mut self, page: Page) -> bool {
+        let result = self.cache.allow_writes(page, self.thread_bit());
+        self.must_not_block |= matches!(result, WriteFault::Retry);
+        matches!(result, WriteFault::Served)
     }
 
     /// Starts to bring in the absent `page`, with whatever read-ahead adds to it. Returns whether
@@ -242,7 +261,7 @@ impl<'a> FaultHandler<'a> {
             self.refresh_links();
         }
         self.expects_faults |= is_started;
-        self.has_started_fill |= is_started;
+        self.must_not_block |= is_started;
         // Even a page of zeros may not be resident, because a discard may have cancelled its fill.
         zero_pages.first() == Some(&page)
             && matches!(cache.state.lock().table.lookup(page), Some((_, Phase::Resident)))

@@ -178,8 +178,8 @@ impl<'a> Fetcher<'a> {
         }
 
         let mut state = cache.state.lock();
-        // Once a migration has stopped eviction, resident pages must stay mapped.
-        if !state.may_evict() && !fill.resident.is_empty() {
+        // Resident pages must stay mapped once a migration has stopped eviction, and while frozen.
+        if (!state.may_evict() || state.is_frozen) && !fill.resident.is_empty() {
             return false;
         }
         let Some(should_park) = state.table.begin_extent_map(extent) else { return false };

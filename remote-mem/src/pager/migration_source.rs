@@ -22,7 +22,7 @@ use crate::protocol::{Header, MAX_TRANSFER_PAGES, code, send_pages};
 use crate::{Error, PAGE_SIZE, Page, PageRuns, PageSet, Region, Result, SegmentTable};
 
 /// The number of most recently admitted pages that count as hot, whatever else is known of them.
-const RECENT_PAGES: usize = 1024;
+pub(super) const RECENT_PAGES: usize = 1024;
 /// A parked extent gets at least this long to show that it is in use.
 const HOT_POLL_INTERVAL: Duration = Duration::from_millis(5);
 /// Reading one byte of a log's bitmap takes about as long as digesting this many bytes.
@@ -84,7 +84,7 @@ pub struct MigrationSource<'a> {
 
 /// Returns the pages that `select` picks from each cached extent, without empty masks. The state
 /// lock is released after each extent, so that faults are served meanwhile.
-fn select_pages(
+pub(super) fn select_pages(
     cache: &Cache,
     select: impl Fn(&CacheTable, Extent) -> PageMask,
 ) -> Vec<(Extent, PageMask)> {

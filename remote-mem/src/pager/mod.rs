@@ -64,6 +64,7 @@
 //! | `cleaner`, `backoff` | The thread that writes dirty pages back early, and how often it looks |
 //! | `sampler`, `miss_curve`, `sizing` | The thread that finds the working set, and sizes the cache |
 //! | `repair` | The thread that drops failed bricks, and builds new replicas |
+//! | `freeze` | Freezing the cache for a checkpoint, by write protection |
 //! | `migration_source`, `migration_destination` | The two sides of handing memory to another process |
 
 mod backoff;
@@ -76,6 +77,7 @@ mod exclusive;
 mod faults;
 mod fetch_queue;
 mod fetcher;
+mod freeze;
 mod migration_destination;
 mod migration_source;
 mod miss_curve;
@@ -103,6 +105,7 @@ use cleaner::Cleaner;
 use evictor::Evictor;
 use faults::FaultHandler;
 use fetcher::Fetcher;
+pub use freeze::Frozen;
 pub use migration_source::{MigrationSource, PageChanges, WriteLog, serve_pages};
 pub use policy::{Admission, Policy, Replacement};
 use repair::ReplicaRepair;

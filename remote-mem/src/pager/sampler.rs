@@ -110,6 +110,7 @@ impl<'a> Sampler<'a> {
         let to_collapse = self.scan_extents(&mut state);
         self.evaluate_page_samples(&mut state);
         drop(state);
+        self.cache.owed.lock().free_unused_buffers();
 
         if let Some(_shared) = self.cache.writeback_lock.try_read() {
             self.park_samples();

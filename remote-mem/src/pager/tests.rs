@@ -47,9 +47,19 @@ pub(crate) fn start_pager(bricks: &[Brick], size: usize, uffd: Uffd) -> (Arc<Reg
     start_pager_on(reserve_lease(bricks, size, 1), size, CACHE, uffd)
 }
 
-fn start_pager_on(lease: Lease, size: usize, cache: usize, uffd: Uffd) -> (Arc<Region>, Pager) {
+/// Starts a pager that does not evict yet.
+pub(crate) fn join_pager(
+    lease: Lease,
+    size: usize,
+    cache: usize,
+    uffd: Uffd,
+) -> (Arc<Region>, Pager) {
     let region = Arc::new(Region::new(size).unwrap());
-    let pager = Pager::with_uffd(region.clone(), lease, PagerSettings::new(cache), uffd).unwrap();
+    (region.clone(), Pager::with_uffd(region, lease, PagerSettings::new(cache), uffd).unwrap())
+}
+
+fn start_pager_on(lease: Lease, size: usize, cache: usize, uffd: Uffd) -> (Arc<Region>, Pager) {
+    let (region, pager) = join_pager(lease, size, cache, uffd);
     pager.start_evicting();
     (region, pager)
 }

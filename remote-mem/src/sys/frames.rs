@@ -164,7 +164,8 @@ impl FramePool {
             // From here on a writer blocks as if the extent were missing, until it is installed
             // again.
             let addresses = self.region.addresses(extent.pages());
-            while let Err(errno) = self.region.uffd().write_protect(addresses.clone()) {
+            while let Err(errno) = self.region.uffd().set_write_protection(addresses.clone(), true)
+            {
                 if errno != Errno::EAGAIN {
                     return None;
                 }

@@ -15,6 +15,7 @@ use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, SealFlag, fcntl};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use parking_lot::Mutex;
+use uffd::Userfaultfd;
 use vm_memory::{MmapRegion, VolatileMemory, VolatileSlice};
 
 use super::{Uffd, UserfaultSupport};
@@ -355,6 +356,34 @@ impl Region {
             .map_err(Error::system("watch memory"))
     }
 
+    /// Lets [`Self::write_protect`] be used on a region that is registered already.
+    pub(crate) fn register_for_write_protection(&self) -> Result<()> {
+        Userfaultfd::register(self.uffd(), self.addresses(0..self.private_pages), true)
+            .map_err(Error::system("watch memory"))
+    }
+
+    /// Makes writes to those of `pages` that are mapped fault, until [`Self::allow_writes`].
+    pub(crate) fn write_protect(&self, pages: Range<usize>) {
+        self.set_write_protection(pages, true);
+    }
+
+    /// Undoes [`Self::write_protect`], and wakes the threads that are blocked on `pages`.
+    pub(crate) fn allow_writes(&self, pages: Range<usize>) {
+        self.set_write_protection(pages, false);
+    }
+
+    fn set_write_protection(&self, pages: Range<usize>, on: bool) {
+        let range = self.addresses(pages.start..pages.end.min(self.pages));
+        loop {
+            match self.uffd().set_write_protection(range.clone(), on) {
+                // `ENOENT` says that the region is no longer registered.
+                Ok(()) | Err(Errno::ENOENT) => return,
+                Err(Errno::EAGAIN) => {}
+                Err(errno) => panic!("UFFDIO_WRITEPROTECT failed: {errno}"),
+            }
+        }
+    }
+
     /// Undoes [`Self::register_uffd`]. From now on missing pages read as zeros, also for threads
     /// that are already blocked on them.
     pub(crate) fn unregister_uffd(&self) {
@@ -367,10 +396,13 @@ impl Region {
         self.uffd().as_fd()
     }
 
-    /// Reads up to 16 queued faults without blocking, and calls `on_fault` with each page.
-    pub(crate) fn read_faults(&self, mut on_fault: impl FnMut(Page)) {
+    /// Reads up to 16 queued faults without blocking, and calls `on_fault` with each page, and with
+    /// whether that is write-protected.
+    pub(crate) fn read_faults(&self, mut on_fault: impl FnMut(Page, bool)) {
         let start = self.as_ptr().addr();
-        self.uffd().read_faults(|address| on_fault(Page::new((address - start) / PAGE_SIZE)));
+        self.uffd().read_faults(|address, is_protected| {
+            on_fault(Page::new((address - start) / PAGE_SIZE), is_protected)
+        });
     }
 
     /// Maps copies of `contents` at the missing pages from `first` on, with `UFFDIO_COPY`, and

@@ -70,7 +70,8 @@ impl Staging {
 
     fn unmap_by_copying(&self, run: Range<usize>, mut visit: impl FnMut(Page, Option<&PageBuf>)) {
         // From here on a writer blocks as if the page were missing, until it is installed again.
-        while let Err(errno) = self.region.uffd().write_protect(self.region.addresses(run.clone()))
+        while let Err(errno) =
+            self.region.uffd().set_write_protection(self.region.addresses(run.clone()), true)
         {
             if errno != Errno::EAGAIN {
                 for page in run {

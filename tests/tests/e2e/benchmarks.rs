@@ -41,6 +41,22 @@ fn migrations_are_timed_beside_qemu_s() -> TestResult {
 }
 
 #[test]
+fn checkpoints_and_clones_are_timed_beside_qemu_s_save_and_restore() -> TestResult {
+    let (table, results) =
+        bench("checkpoint --sizes 256M --cache 16M --hot 2M --clones 2 --time 300ms --runs 1")?;
+    assert_eq!(table.lines().count(), (1 + 2) + 1 + (1 + 7), "{table}");
+    let later = &results["sizes"][0]["later"];
+    let [pause, total, to_clone] =
+        ["pause_ms", "checkpoint_ms", "first_output_ms"].map(|name| later[name].as_f64());
+    assert!(Some(0.0) < pause && pause < total && total < to_clone, "{results}");
+    assert!(
+        results["idle_clone_percent"].as_f64().is_some_and(|percent| percent < 2.0),
+        "{results}"
+    );
+    Ok(())
+}
+
+#[test]
 fn the_work_lost_to_a_migration_is_reported_for_each_cache() -> TestResult {
     let (_, results) = bench(
         "migrate --large-hot-set --sizes 64M --cache 16M,all --hot 4M --modes auto --runs 1 --max-recovery 2s",

@@ -34,7 +34,7 @@ fn wait_for_disk_reply(vm: &mut VmmProcess) -> TestResult<u64> {
 }
 
 /// Fills `sector` with `word`, or reads it if `word` is 0. Returns the sector's first word.
-fn access_sector(vm: &mut VmmProcess, sector: u64, word: u64) -> TestResult<u64> {
+pub(crate) fn access_sector(vm: &mut VmmProcess, sector: u64, word: u64) -> TestResult<u64> {
     vm.console.send(&format!("disk {sector} {word}"))?;
     wait_for_disk_reply(vm)
 }

@@ -7,6 +7,7 @@ mod api;
 mod apps;
 mod benchmarks;
 mod brick_lifecycle;
+mod checkpoints;
 mod cpu_baseline;
 mod debian;
 mod direct;

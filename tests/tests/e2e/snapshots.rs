@@ -13,8 +13,8 @@ use vmm::Mode;
 
 /// The paths of a snapshot's two files.
 pub(crate) struct SnapshotFiles {
-    state: PathBuf,
-    memory: PathBuf,
+    pub(crate) state: PathBuf,
+    pub(crate) memory: PathBuf,
 }
 
 impl SnapshotFiles {

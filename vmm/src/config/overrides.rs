@@ -4,10 +4,11 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
+use vm_types::MacAddress;
 
 use super::{ConfigError, VmConfig};
 
-/// Changes to the configuration that comes with a migration or a snapshot.
+/// Changes to the configuration that comes with a migration, a snapshot or a checkpoint.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Overrides {
@@ -17,6 +18,8 @@ pub struct Overrides {
     pub drives: Vec<DriveOverride>,
     /// The NICs that use another tap on this host.
     pub networks: Vec<NetworkOverride>,
+    /// The MAC addresses of a clone's NICs, by their ids. The others get random ones.
+    pub macs: Vec<(String, MacAddress)>,
     /// The path of the vsock socket on this host.
     pub vsock: Option<PathBuf>,
     /// Whether a migrated VM stays paused even if it was running.

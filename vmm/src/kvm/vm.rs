@@ -205,7 +205,7 @@ impl Chipset for Vm {
         };
     }
 
-    fn request(&self, request: PowerRequest) {
+    fn request_power(&self, request: PowerRequest) {
         self.request_stop(match request {
             PowerRequest::Off => StopReason::PowerOff,
             PowerRequest::Reset => StopReason::Reset,

@@ -15,6 +15,7 @@ use super::process::ProcessIdentity;
 use super::progress::ResolveRestrictions;
 use super::session::{DestinationLink, Session};
 use super::wire::{FinalState, MAX_BATCH_PAGES, Message, ToDestination, ToSource, VmOffer};
+use crate::checkpoint;
 use crate::machine::Machine;
 use crate::shared::OperationLock;
 use crate::{Error, Overrides, Result, VmConfig};
@@ -22,10 +23,6 @@ use crate::{Error, Overrides, Result, VmConfig};
 const RETRY_DELAY: Duration = Duration::from_millis(20);
 /// A source sends three lists to warm: its hot extents, its hot pages, and all that it has cached.
 const MAX_WARMING_LISTS: usize = 3;
-/// The delay before each announcement of the guest's MAC addresses. A switch may miss the first,
-/// for example if its port has only just come up.
-const ANNOUNCE_DELAYS: [Duration; 3] =
-    [Duration::ZERO, Duration::from_millis(50), Duration::from_millis(250)];
 
 /// The thread that receives one migration.
 pub(super) struct Destination<'a> {
@@ -79,16 +76,20 @@ impl<'a> Destination<'a> {
             Ok(vm) => vm,
             Err(error) => return self.refuse(&link, error),
         };
-        let taken_over =
-            self.receive_rounds(&link, &vm).and_then(|state| self.take_over(&link, &vm, *state));
-        let was_running = match taken_over {
-            Ok(was_running) => was_running,
+        let taken_over = self.receive_rounds(&link, &vm).and_then(|mut state| {
+            let checkpoints = std::mem::take(&mut state.checkpoints);
+            Ok((self.take_over(&link, &vm, *state)?, checkpoints))
+        });
+        let (was_running, checkpoints) = match taken_over {
+            Ok(taken_over) => taken_over,
             // Refuse before the machine is torn down: the guest may be paused at the source.
             Err(error) => return self.refuse(&link, error),
         };
         vm.machine.ram.arm_release();
         self.operation.install(vm.machine.clone(), vm.config.clone());
-        let resumed = vm.machine.acquire_and_run(was_running && !overrides.paused);
+        let resumed = checkpoints
+            .apply(&vm.machine, &self.operation.shared)
+            .and_then(|()| vm.machine.acquire_and_run(was_running && !overrides.paused));
         self.session.report_running(link);
         let result = self.drain(&vm).and(resumed);
         progress.finish(&result);
@@ -113,13 +114,16 @@ impl<'a> Destination<'a> {
         offer: VmOffer,
         overrides: &Overrides,
     ) -> Result<IncomingVm> {
-        let VmOffer { mut manifest, table, process: source } = offer;
+        let VmOffer { mut manifest, table, process: source, scheduled_file } = offer;
         let host = &self.operation.shared.host;
         overrides.apply(&mut manifest.config)?;
         if table.is_some() != manifest.config.remote_memory.is_some() {
             return Err(ToDestination::malformed("remote memory and its segment table apart"));
         }
         let machine = Arc::new(Machine::rebuild(&manifest, table, true, host)?);
+        if let Some((path, lease)) = scheduled_file.zip(machine.ram.lease()) {
+            checkpoint::file::check_shared(&path, lease)?;
+        }
         if !source.is_local() {
             machine.backends.disks().for_each(|disk| disk.invalidate_cache());
         }
@@ -293,7 +297,7 @@ impl<'a> Destination<'a> {
     /// background. Fails if the source dies first.
     fn drain(&mut self, vm: &IncomingVm) -> Result<()> {
         self.session.progress.enter_phase(Phase::Drain)?;
-        announce(&vm.machine);
+        vm.machine.backends.announce();
         let Some(pager) = &vm.pager else { return Ok(()) };
         while let Err(error) = pager.drain() {
             if vm.source.is_known_dead() {
@@ -317,23 +321,5 @@ impl<'a> Destination<'a> {
             let _ = pager.warm_in_background(pages);
         }
         Ok(())
-    }
-}
-
-/// Announces the guest's MAC addresses in the background, so that switches learn its new port.
-fn announce(machine: &Machine) {
-    let taps: Vec<_> =
-        machine.backends.nics.iter().map(|nic| (Arc::downgrade(&nic.tap), nic.mac)).collect();
-    if !taps.is_empty() {
-        let _ = crate::spawn("announce", move || {
-            for delay in ANNOUNCE_DELAYS {
-                thread::sleep(delay);
-                for (tap, mac) in &taps {
-                    if let Some(tap) = tap.upgrade() {
-                        tap.announce(mac.octets());
-                    }
-                }
-            }
-        });
     }
 }

@@ -179,6 +179,7 @@ impl<'a> Source<'a> {
             manifest,
             table,
             process: ProcessIdentity::current(),
+            scheduled_file: self.machine.checkpoints.scheduled_file(),
         }));
         let ToSource::Ready { process, takes_handoff } = self.exchange(link, &offer)? else {
             return Err(ToSource::unexpected());
@@ -336,6 +337,7 @@ impl<'a> Source<'a> {
             was_running,
             changes: sender.as_paged().map(MigrationSource::last_changes),
             pending: dirty.into_iter().collect(),
+            checkpoints: self.machine.checkpoints.hand_over(self.machine),
         };
         match self.exchange(link, &ToDestination::Stopped(Box::new(final_state)))? {
             ToSource::Restored => Ok(()),

@@ -8,6 +8,7 @@
 use std::io::{Read, Write};
 use std::marker::PhantomData;
 use std::net::Shutdown;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::time::{Duration, Instant};
@@ -21,6 +22,7 @@ use vm_types::MigrationReport;
 
 use super::MigrationError;
 use super::process::ProcessIdentity;
+use crate::checkpoint::CheckpointHandover;
 use crate::machine::{MachineState, Manifest};
 use crate::{Error, Result};
 
@@ -65,6 +67,9 @@ pub(super) struct VmOffer {
     #[serde(rename = "ticket")]
     pub(super) table: Option<SegmentTable>,
     pub(super) process: ProcessIdentity,
+    /// The file of the VM's schedule of checkpoints, if it has one.
+    #[serde(default)]
+    pub(super) scheduled_file: Option<PathBuf>,
 }
 
 /// The state of the stopped guest, sent in the blackout. It has no bitmap of all RAM, only lists of
@@ -77,6 +82,8 @@ pub(super) struct FinalState {
     pub(super) changes: Option<PageChanges>,
     /// The pages that only the source has.
     pub(super) pending: PageRuns,
+    #[serde(default)]
+    pub(super) checkpoints: CheckpointHandover,
 }
 
 /// Pages that the destination should fetch from the bricks ahead of need.

@@ -1,8 +1,10 @@
 //! The monitor: [`Vmm`], with the commands that every front end calls, and the main loop.
 //!
 //! A command that changes the VM holds the operation lock (see `crate::shared`), and a query does
-//! not. The commands for devices are in `devices`, and those for the VM's size in `resizing`.
+//! not. The commands for devices are in `devices`, those for the VM's size in `resizing`, and those
+//! for checkpoints in `checkpoints`.
 
+mod checkpoints;
 mod devices;
 mod resizing;
 mod stalls;
@@ -209,8 +211,17 @@ impl Vmm {
 
     /// Reports the settings and statistics of the VM's remote memory. Fails if its RAM is local.
     pub fn remote_memory(&self) -> Result<MemoryReport> {
-        let remote = self.shared.machine().ok().and_then(|machine| machine.ram.remote.clone());
-        Ok(ram::memory_report(self.config().remote_memory.ok_or(Error::LocalRam)?, remote.as_ref()))
+        let machine = self.shared.machine().ok();
+        let remote = machine.as_ref().and_then(|machine| machine.ram.remote.clone());
+        let trouble = machine.and_then(|machine| machine.checkpoints.trouble(&machine));
+        let mut report = ram::memory_report(
+            self.config().remote_memory.ok_or(Error::LocalRam)?,
+            remote.as_ref(),
+        );
+        if report.state == MemoryState::Healthy && trouble.is_some() {
+            (report.state, report.cause) = (MemoryState::Degraded, trouble);
+        }
+        Ok(report)
     }
 
     /// The health of the VM's memory, which is far cheaper to get than [`Self::remote_memory`].
@@ -369,7 +380,7 @@ impl Vmm {
     /// Runs the main loop, which reboots the guest when it asks, and pauses it while a drive is
     /// stalled.
     ///
-    /// Returns when the guest has powered off or crashed, or after [`Self::quit`]. The VM's
+    /// Returns when the guest has powered off, crashed or been taken over, or after [`Self::quit`]. The VM's
     /// segments have been released by then.
     pub fn run(&self) -> Result<()> {
         let wakeups = self.wakeups.lock();
@@ -383,6 +394,9 @@ impl Vmm {
             else {
                 continue;
             };
+            if machine.is_taken_over() {
+                break Err(Error::TakenOver);
+            }
             let stop = machine.vm.stop.lock().clone();
             match (stop, self.config().on_reboot) {
                 (None, _) => stalls::reconcile(&machine, &self.shared.host.observers),

@@ -106,6 +106,11 @@ impl Ram {
         self.lease().filter(|_| self.pager().is_none())
     }
 
+    /// Returns whether this process is sure that the VM is its own.
+    pub(crate) fn is_owned(&self) -> bool {
+        self.owned.load(Ordering::SeqCst)
+    }
+
     /// Stops this process from freeing the segments. Returns whether it owned them, which is true
     /// for only one of several concurrent callers.
     pub(crate) fn disarm_release(&self) -> bool {
@@ -129,6 +134,7 @@ impl Ram {
         if self.disarm_release()
             && let Some(lease) = self.lease()
             && let Err(error) = lease.release()
+            && !lease.is_taken_over()
         {
             log::warn!("lease {} may be left as an orphan: {error}", lease.id());
         }

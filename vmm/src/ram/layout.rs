@@ -58,6 +58,13 @@ pub(crate) struct Layout {
 }
 
 impl Layout {
+    /// All RAM that a guest can use, with these segments of the hot-plug area `plugged`.
+    pub(crate) fn usable_ranges(&self, plugged: &[usize]) -> Vec<RamRange> {
+        self.boot_ranges()
+            .chain(plugged.iter().filter_map(|segment| self.segment(*segment)))
+            .collect()
+    }
+
     pub(crate) fn of(config: &VmConfig) -> Self {
         let local_mib = config.remote_memory.as_ref().map_or(0, |remote| remote.local_mib);
         Self {

@@ -76,9 +76,7 @@ impl RamPool {
 
     /// All RAM that the guest can use.
     pub(crate) fn usable_ranges(&self) -> Vec<RamRange> {
-        let plugged =
-            self.plugged_segments().into_iter().filter_map(|segment| self.layout.segment(segment));
-        self.layout.boot_ranges().chain(plugged).collect()
+        self.layout.usable_ranges(&self.plugged_segments())
     }
 
     /// Plugs the `segments` that a saved machine had.
@@ -180,7 +178,7 @@ impl Pool for RamPool {
             .map_err(|_| PoolError::Busy)
     }
 
-    fn take(&self, segment: usize) -> std::result::Result<(), PoolError> {
+    fn reserve_segment(&self, segment: usize) -> std::result::Result<(), PoolError> {
         let (mut state, now) = (self.state.lock(), Instant::now());
         if state.plugged.contains(&segment) {
             return Ok(());

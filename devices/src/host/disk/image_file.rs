@@ -14,11 +14,14 @@ use std::path::Path;
 use nix::errno::Errno;
 use nix::fcntl::{FallocateFlags, FcntlArg, PosixFadviseAdvice, fallocate, fcntl, posix_fadvise};
 use nix::sys::statfs::{NFS_SUPER_MAGIC, fstatfs};
+use nix::unistd::{Whence, lseek};
 
 use super::storage::{SECTOR_SIZE, Storage, lost_writes};
 
 const LOCK_USED_BASE: i64 = 100;
 const LOCK_DENIED_BASE: i64 = 200;
+/// brickvm's own addition: a lock on this byte plus a number says for whom the file is in use.
+const LOCK_OWNER_BASE: i64 = 1 << 40;
 
 // The bit numbers of QEMU's `BLK_PERM_CONSISTENT_READ`, `BLK_PERM_WRITE` and `BLK_PERM_RESIZE`.
 const PERM_READ: i64 = 0;
@@ -77,6 +80,17 @@ impl ImageFile {
         Ok(())
     }
 
+    pub(super) fn mark_owner(&self, owner: u32) {
+        let lock = byte_lock(libc::F_RDLCK, LOCK_OWNER_BASE + i64::from(owner), 1);
+        let _ = fcntl(&self.file, FcntlArg::F_OFD_SETLK(&lock));
+    }
+
+    pub(super) fn is_marked_by(&self, owner: u32) -> bool {
+        let mut found = byte_lock(libc::F_WRLCK, LOCK_OWNER_BASE + i64::from(owner), 1);
+        fcntl(&self.file, FcntlArg::F_OFD_GETLK(&mut found)).is_ok()
+            && i32::from(found.l_type) != libc::F_UNLCK
+    }
+
     /// Calls `fallocate` on `bytes` without changing the file's size. Fails with `Unsupported` if
     /// the file cannot do `mode` there.
     fn fallocate(&self, mode: FallocateFlags, bytes: Range<u64>) -> io::Result<()> {
@@ -97,6 +111,18 @@ impl Storage for ImageFile {
 
     fn defers_write_errors(&self) -> bool {
         self.is_on_nfs
+    }
+
+    fn file(&self) -> Option<&Self> {
+        Some(self)
+    }
+
+    fn next_data(&self, offset: u64) -> u64 {
+        match lseek(&self.file, offset.cast_signed(), Whence::SeekData) {
+            Ok(found) => found.cast_unsigned(),
+            Err(Errno::ENXIO) => self.size(),
+            Err(_) => offset,
+        }
     }
 
     fn read(&self, offset: u64, buffer: &mut [u8]) -> io::Result<()> {

@@ -4,6 +4,7 @@
 //! that a lost write fails the guest's next flush. A new format or protocol implements [`Storage`],
 //! and is chosen in [`Disk::open`].
 
+mod backup;
 mod export_lock;
 mod fail_stop;
 #[cfg(test)]
@@ -16,8 +17,10 @@ mod storage;
 #[cfg(test)]
 mod tests;
 
+use std::fs::{self, File};
 use std::io;
 use std::ops::Range;
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
@@ -25,6 +28,8 @@ use std::time::Duration;
 use disk_path::DiskFormat;
 use parking_lot::Mutex;
 
+use backup::Tracker;
+pub use backup::{Backup, Clusters};
 use image_file::ImageFile;
 use nbd::NbdClient;
 #[cfg(any(test, feature = "fuzzing"))]
@@ -66,6 +71,8 @@ pub struct Disk {
     /// Whether writes may have been lost, so that the guest's next flush must fail. The host
     /// reports a loss only once, and may have reported it to another call.
     flush_error_pending: AtomicBool,
+    /// `None` until the disk's first backup.
+    tracker: Mutex<Option<Tracker>>,
 }
 
 impl Disk {
@@ -112,6 +119,28 @@ impl Disk {
         Ok(Self::new(storage, path, format, is_probed, read_only))
     }
 
+    /// Creates a file for its owner alone, which must not exist yet, and opens and locks it. The disk
+    /// is all zeros, unless it is a qcow2 image with a `backing` file, which must be qcow2 too.
+    pub fn create(
+        path: &Path,
+        size: u64,
+        format: DiskFormat,
+        backing: Option<&str>,
+    ) -> Result<Self, HostError> {
+        let file = File::options().read(true).write(true).create_new(true).mode(0o600).open(path);
+        let file = file.map_err(HostError::disk(path))?;
+        let formatted = match format {
+            DiskFormat::Raw => file.set_len(size),
+            DiskFormat::Qcow2 => qcow2::create(&file, size, backing),
+        };
+        formatted
+            .and_then(|()| file.sync_data())
+            .map_err(HostError::disk(path))
+            .and_then(|()| Self::open(path, Some(format), false, Duration::ZERO))
+            .and_then(|disk| disk.lock().map(|()| disk))
+            .inspect_err(|_| _ = fs::remove_file(path))
+    }
+
     fn new(
         storage: Box<dyn Storage>,
         path: &Path,
@@ -133,6 +162,7 @@ impl Disk {
             last_flushed: 0.into(),
             flush_lock: Mutex::default(),
             flush_error_pending: false.into(),
+            tracker: Mutex::default(),
         }
     }
 
@@ -177,6 +207,19 @@ impl Disk {
         })?;
         self.is_locked.store(true, Ordering::SeqCst);
         Ok(())
+    }
+
+    /// Shows other processes that this one uses the disk for `owner`, until it is unlocked. That is
+    /// possible for a file or a block device.
+    pub fn mark_owner(&self, owner: u32) {
+        if let Some(file) = self.storage.file() {
+            file.mark_owner(owner);
+        }
+    }
+
+    /// Returns whether another process has called [`Self::mark_owner`] with `owner`.
+    pub fn is_marked_by(&self, owner: u32) -> bool {
+        self.storage.file().is_some_and(|file| file.is_marked_by(owner))
     }
 
     /// Releases the lock, so that another process can take it.
@@ -252,12 +295,17 @@ impl Disk {
         }
     }
 
-    /// Runs `operation`, which modifies the storage, and counts it as a write. Fails if the disk is
-    /// read-only.
-    fn modify(&self, operation: impl FnOnce(&dyn Storage) -> io::Result<()>) -> io::Result<()> {
+    /// Runs `operation`, which modifies `bytes` of the storage, and counts it as a write. Fails if
+    /// the disk is read-only.
+    fn modify(
+        &self,
+        bytes: &Range<u64>,
+        operation: impl FnOnce(&dyn Storage) -> io::Result<()>,
+    ) -> io::Result<()> {
         if self.read_only {
             return Err(io::ErrorKind::ReadOnlyFilesystem.into());
         }
+        self.before_change(bytes);
         let _write_guard = self.write_lock.as_ref().map(Mutex::lock);
         let result = operation(&*self.storage);
         let number = self.write_count.fetch_add(1, Ordering::SeqCst) + 1;
@@ -275,13 +323,15 @@ impl Disk {
                 "the disk would look like a qcow2 image; to allow that, name its format as raw",
             ));
         }
-        self.modify(|storage| storage.write(offset, buffer))
+        self.modify(&(offset..offset + buffer.len() as u64), |storage| {
+            storage.write(offset, buffer)
+        })
     }
 
     /// Zeroes `bytes`, with plain writes if the storage has no faster way. With `unmap`, they may
     /// be deallocated.
     pub(crate) fn write_zeroes(&self, bytes: Range<u64>, unmap: bool) -> io::Result<()> {
-        self.modify(|storage| match storage.write_zeroes(bytes.clone(), unmap) {
+        self.modify(&bytes, |storage| match storage.write_zeroes(bytes.clone(), unmap) {
             Err(error) if error.kind() == io::ErrorKind::Unsupported => {
                 bytes.clone().step_by(ZEROS.len()).try_for_each(|offset| {
                     let left = usize::try_from(bytes.end - offset).unwrap_or(usize::MAX);
@@ -294,7 +344,7 @@ impl Disk {
 
     /// Deallocates `bytes`, or does nothing if the storage cannot.
     pub(crate) fn discard(&self, bytes: Range<u64>) -> io::Result<()> {
-        self.modify(|storage| match storage.discard(bytes) {
+        self.modify(&bytes, |storage| match storage.discard(bytes.clone()) {
             Err(error) if error.kind() == io::ErrorKind::Unsupported => Ok(()),
             result => result,
         })

@@ -10,9 +10,9 @@ use std::path::Path;
 use std::sync::Arc;
 
 use disk_path::DiskFormat;
-use imago::FormatAccess;
-use imago::qcow2::Qcow2;
+use imago::qcow2::{Qcow2, Qcow2CreateBuilder};
 use imago::raw::Raw;
+use imago::{FormatAccess, FormatCreateBuilder, Mapping};
 use parking_lot::RwLock;
 
 use super::fail_stop::{FailStopFile, WriteFailure};
@@ -54,6 +54,15 @@ pub(super) struct Qcow2Chain {
 pub(super) fn has_magic(file: &ImageFile) -> bool {
     let mut found = [0; 4];
     file.read(0, &mut found).is_ok() && found == MAGIC
+}
+
+/// Makes the empty `file` an image of `size` bytes, with a qcow2 `backing` file or none.
+pub(super) fn create(file: &std::fs::File, size: u64, backing: Option<&str>) -> io::Result<()> {
+    let builder = Qcow2CreateBuilder::<FailStopFile>::new(FailStopFile::new(file, Arc::default())?);
+    match backing {
+        Some(name) => builder.size(size).backing(name.into(), "qcow2".into()).create(),
+        None => builder.size(size).create(),
+    }
 }
 
 /// Refuses features that `imago` lacks, and encryption, which it would ignore and so destroy. The
@@ -224,6 +233,21 @@ impl Storage for Qcow2Chain {
 
     fn defers_write_errors(&self) -> bool {
         self.files[0].0.defers_write_errors()
+    }
+
+    fn file(&self) -> Option<&ImageFile> {
+        Some(&self.files[0].0)
+    }
+
+    fn next_data(&self, mut offset: u64) -> u64 {
+        let image = self.image.read();
+        while let Some(image) = image.as_ref().filter(|_| offset < self.size)
+            && let Ok((Mapping::Zero { .. }, length @ 1..)) =
+                image.get_mapping(offset, self.size - offset)
+        {
+            offset += length;
+        }
+        offset
     }
 
     fn read(&self, offset: u64, buffer: &mut [u8]) -> io::Result<()> {

@@ -3,6 +3,8 @@
 use std::io;
 use std::ops::Range;
 
+use super::image_file::ImageFile;
+
 /// The unit in which a guest addresses a disk.
 pub(crate) const SECTOR_SIZE: u64 = 512;
 
@@ -20,6 +22,16 @@ pub(super) trait Storage: Send + Sync {
     /// flush. Linux's NFS client does that with `ENOSPC`, `EDQUOT` and `EFBIG`.
     fn defers_write_errors(&self) -> bool {
         false
+    }
+
+    /// Returns the file that is written to, if the storage has one.
+    fn file(&self) -> Option<&ImageFile> {
+        None
+    }
+
+    /// Returns an offset from `offset` on, before which there are only zeros from `offset` on.
+    fn next_data(&self, offset: u64) -> u64 {
+        offset
     }
 
     fn read(&self, offset: u64, buffer: &mut [u8]) -> io::Result<()>;

@@ -313,7 +313,7 @@ impl VirtioDevice for Vsock {
         self.resets.clear();
     }
 
-    fn sources(&self) -> Vec<RawFd> {
+    fn event_sources(&self) -> Vec<RawFd> {
         vec![self.events.as_raw_fd()]
     }
 

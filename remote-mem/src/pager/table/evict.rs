@@ -87,6 +87,8 @@ impl CacheTable {
 
     /// Makes a `unit` that could not be unmapped resident again, and returns it to the policy.
     pub(in crate::pager) fn abort_unmap(&mut self, unit: Unit) {
+        // A part of the unit may have been moved out and back.
+        self.mark_unit_writable(unit);
         self.remove_from_list(unit);
         if let Unit::Page(_) = unit {
             self.budget.reclaiming -= 1;
@@ -97,6 +99,7 @@ impl CacheTable {
     /// Lets the caller map a parked `unit` again. `touched` is the page whose fault asks for that,
     /// if there is one.
     pub(in crate::pager) fn begin_unpark(&mut self, unit: Unit, touched: Option<Page>) {
+        self.mark_unit_writable(unit);
         let slot = self.slot_mut(unit);
         let was_inactive = slot.list == List::Inactive;
         slot.phase = Phase::Mapping;

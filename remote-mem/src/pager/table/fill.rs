@@ -85,6 +85,7 @@ impl CacheTable {
             return None;
         }
         self.slot_mut(Unit::Page(page)).phase = Phase::Mapping;
+        self.mark_unit_writable(Unit::Page(page));
         Some(self.origin(page))
     }
 
@@ -231,6 +232,7 @@ impl CacheTable {
             return None;
         }
         slot.phase = Phase::Mapping;
+        self.mark_unit_writable(Unit::Extent(extent));
         Some(self.whole_mut(extent).marker.is_some())
     }
 

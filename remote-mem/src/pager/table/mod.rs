@@ -28,6 +28,7 @@
 //! | `evict` | From resident to absent, and back from parked |
 //! | `stored` | What the bricks hold, and invalidating what the cache holds |
 //! | `scan` | Queries for the sampler, the cleaner and migration: what is idle, dirty or hot |
+//! | `writable` | The pages that may have changed since the last checkpoint |
 //! | `model_check` | A test of every interleaving of these steps on one extent |
 
 mod budget;
@@ -39,6 +40,7 @@ mod scan;
 mod stored;
 #[cfg(test)]
 mod tests;
+mod writable;
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
@@ -240,6 +242,8 @@ pub(super) struct CacheTable {
     /// At the source of a migration, the pages whose stored copies may have changed since
     /// [`Self::take_changes`] was last called.
     changed: Option<BTreeMap<Extent, PageMask>>,
+    /// From the first checkpoint on, the pages that are not known to be clean and write-protected.
+    writable: Option<BTreeMap<Extent, PageMask>>,
     counts: Counts,
 }
 
@@ -287,6 +291,7 @@ impl CacheTable {
             stored: PageSet::new(region_pages),
             pending: PageSet::new(region_pages),
             changed: None,
+            writable: None,
             counts: Counts::default(),
         }
     }

@@ -53,6 +53,7 @@ impl Clone for CacheTable {
             stored: self.stored.clone(),
             pending: self.pending.clone(),
             changed: self.changed.clone(),
+            writable: self.writable.clone(),
             ..*self
         }
     }

@@ -63,7 +63,7 @@ impl CacheTable {
     }
 
     /// Returns whether `extent` is one unit whose fill has finished.
-    fn is_filled_whole(&self, extent: Extent) -> bool {
+    pub(in crate::pager) fn is_filled_whole(&self, extent: Extent) -> bool {
         self.whole(extent).is_some_and(|whole| whole.digests.is_some())
     }
 

@@ -1,0 +1,230 @@
+//! Builds a machine from a checkpoint: a clone, or the same VM in a take-over.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use devices::Clusters;
+use remote_mem::{Checkpoint, Fork, HeldCheckpoint, LeaseSettings, Term};
+
+use super::load_disks::{Created, SavedDisk};
+use super::{CheckpointError, CheckpointHandover, SavedVm, check_supported, disk_folder, file};
+use crate::host::Host;
+use crate::machine::{Machine, Manifest};
+use crate::{MacAddress, Overrides, Result, VmConfig};
+
+/// How often loading starts again with a newer generation, if a schedule has removed the disks of
+/// the one that it found.
+const MAX_ATTEMPTS: usize = 8;
+
+/// What a VM that is loaded from a checkpoint is to be.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum LoadAs {
+    /// A new VM, with its own MAC addresses, vsock path and disks. The original is not disturbed.
+    Clone,
+    /// The same VM, whose present owner is fenced and stops.
+    TakeOver {
+        /// Whether to go on where that owner cannot be fenced for sure, because it is known to be dead.
+        force: bool,
+    },
+}
+
+/// A paused machine, and what [`CheckpointHandover::apply`] must be called on before it runs.
+pub(crate) struct Loaded {
+    pub(crate) machine: Machine,
+    pub(crate) config: VmConfig,
+    pub(crate) handover: CheckpointHandover,
+}
+
+/// Loads the checkpoint at `path`, and locks the VM's disks.
+pub(crate) fn load(
+    path: &Path,
+    role: LoadAs,
+    overrides: &Overrides,
+    host: &Host,
+) -> Result<Loaded> {
+    let path = file::resolve(path)?;
+    let loader = Loader { path, overrides, host, settings: host.settings.lease_settings() };
+    match role {
+        LoadAs::Clone => loader.clone_vm(),
+        LoadAs::TakeOver { force } => loader.take_over(force),
+    }
+}
+
+struct Loader<'a> {
+    path: PathBuf,
+    overrides: &'a Overrides,
+    host: &'a Host,
+    settings: LeaseSettings,
+}
+
+/// One generation of a checkpoint, with the overrides applied to its configuration.
+struct Found {
+    checkpoint: Checkpoint,
+    held: HeldCheckpoint,
+    saved: SavedVm,
+    folder: PathBuf,
+}
+
+impl Found {
+    fn disk<'a>(&'a self, id: &'a str) -> SavedDisk<'a> {
+        let layers = self.saved.disks.get(id).map_or(&[][..], Vec::as_slice);
+        SavedDisk { id, folder: &self.folder, layers }
+    }
+
+    fn config(&self) -> &VmConfig {
+        &self.saved.manifest.config
+    }
+}
+
+impl Loader<'_> {
+    fn find(
+        &self,
+        open: fn(
+            &Checkpoint,
+            &LeaseSettings,
+        ) -> std::result::Result<HeldCheckpoint, remote_mem::Error>,
+    ) -> Result<Found> {
+        let checkpoint = file::read(&self.path)?;
+        let held = open(&checkpoint, &self.settings)?;
+        let mut saved = SavedVm::decode(&held, &self.path)?;
+        let config = &mut saved.manifest.config;
+        if let Some(remote) = &mut config.remote_memory {
+            remote.bricks = checkpoint.wanted().to_vec();
+        }
+        self.overrides.apply(config)?;
+        check_supported(config)?;
+        let folder = disk_folder::of_checkpoint(&self.path, &checkpoint);
+        Ok(Found { checkpoint, held, saved, folder })
+    }
+
+    fn clone_vm(&self) -> Result<Loaded> {
+        let mut attempts = 1..;
+        let (mut found, mut config, handover, created) = loop {
+            let found = self.find(HeldCheckpoint::open)?;
+            match self.create_disks(&found) {
+                Ok((config, handover, created)) => break (found, config, handover, created),
+                Err(_)
+                    if found.saved.schedule.is_some() && attempts.next() < Some(MAX_ATTEMPTS) => {}
+                Err(error) => return Err(error),
+            }
+        };
+        for nic in &mut config.networks {
+            let given = self.overrides.macs.iter().find(|(id, _)| *id == nic.id);
+            nic.mac = given.map_or_else(MacAddress::default, |(_, mac)| *mac);
+        }
+        if let Some(vsock) = config.vsock.as_mut().filter(|_| self.overrides.vsock.is_none()) {
+            let number = getrandom::u32().expect("the kernel has a random source");
+            vsock.path.set_file_name(format!("{number:08x}.vsock"));
+        }
+        config.validate()?;
+        found.saved.manifest.config = config;
+        let loaded = self.build(found, None, handover)?;
+        created.keep();
+        Ok(loaded)
+    }
+
+    /// Creates a clone's writable disks, and returns its configuration with their paths.
+    fn create_disks(&self, found: &Found) -> Result<(VmConfig, CheckpointHandover, Created)> {
+        let (mut config, mut created) = (found.config().clone(), Created::default());
+        let (folder, mut handover) =
+            (disk_folder::for_new_clone(&self.path), CheckpointHandover::default());
+        for drive in config.drives.iter_mut().filter(|drive| !drive.read_only) {
+            let id = drive.id.clone();
+            let is_named = self.overrides.drives.iter().any(|named| named.drive_id == id);
+            let temporary =
+                (!is_named).then(|| handover.clone_folder.insert(folder.clone()).as_path());
+            if let Some(history) = found.disk(&id).create_overlay(drive, temporary, &mut created)? {
+                handover.disks.insert(id, (history, Clusters::default()));
+            }
+        }
+        Ok((config, handover, created))
+    }
+
+    fn take_over(&self, force: bool) -> Result<Loaded> {
+        let term = self.rehearse(force)?.held.fence()?;
+        // The owner may have completed another generation before the fence.
+        let found = self.find_fenceable(force)?;
+        let (owner, timeout) = (found.checkpoint.lineage_id(), self.settings.timeout);
+        let schedule = found.saved.schedule.clone();
+        let mut handover = CheckpointHandover {
+            files: vec![self.path.clone()],
+            schedule: schedule
+                .map(|settings| vm_types::ScheduleSettings { path: self.path.clone(), ..settings }),
+            clone_folder: found.saved.clone_folder.clone(),
+            is_taken_over: true,
+            ..CheckpointHandover::default()
+        };
+        for drive in found.config().drives.iter().filter(|drive| !drive.read_only) {
+            if let Some(folder) =
+                handover.clone_folder.as_deref().filter(|folder| drive.path.starts_with(folder))
+            {
+                disk_folder::create(folder).map_err(CheckpointError::folder(folder))?;
+            }
+            let history = found.disk(&drive.id).restore(drive, owner, timeout)?;
+            handover.disks.insert(drive.id.clone(), (history, Clusters::default()));
+        }
+        let loaded = self.build(found, Some(term), handover)?;
+        loaded.machine.backends.announce();
+        Ok(loaded)
+    }
+
+    /// Like [`Self::find`], but unless it is forced, fails if the VM may run on bricks that are silent.
+    fn find_fenceable(&self, force: bool) -> Result<Found> {
+        let found = self.find(HeldCheckpoint::open)?;
+        if force || found.held.check_fenceable().is_ok() {
+            return Ok(found);
+        }
+        let found = self.find(HeldCheckpoint::open_patiently)?;
+        Ok(found.held.check_fenceable().map(|()| found)?)
+    }
+
+    /// Fails if the VM could not run here, while its present owner has not been disturbed yet. It
+    /// builds the machine once, with local RAM that is never touched.
+    fn rehearse(&self, force: bool) -> Result<Found> {
+        let mut attempts = 1..;
+        let found = loop {
+            let found = self.find_fenceable(force)?;
+            match self.check_disks(&found, force) {
+                Ok(()) => break found,
+                Err(_)
+                    if found.saved.schedule.is_some() && attempts.next() < Some(MAX_ATTEMPTS) => {}
+                Err(error) => return Err(error),
+            }
+        };
+        let mut config = VmConfig { remote_memory: None, ..found.config().clone() };
+        config.drives.retain(|drive| drive.read_only);
+        let manifest = Manifest::without_disk_sizes(config, found.saved.manifest.cpu.clone());
+        Machine::rebuild(&manifest, None, true, self.host).map(|_| found)
+    }
+
+    fn check_disks(&self, found: &Found, force: bool) -> Result<()> {
+        let (owner, timeout) = (found.checkpoint.lineage_id(), self.settings.timeout);
+        found.config().drives.iter().filter(|drive| !drive.read_only).try_for_each(|drive| {
+            let saved = found.disk(&drive.id);
+            saved.open()?;
+            saved.check_restorable(drive, owner, force, timeout)
+        })
+    }
+
+    /// Forks the checkpoint's memory, and builds the machine on it.
+    fn build(
+        &self,
+        found: Found,
+        term: Option<Term>,
+        handover: CheckpointHandover,
+    ) -> Result<Loaded> {
+        let Found { held, saved: SavedVm { manifest, state, .. }, .. } = found;
+        let Fork { table, stored, .. } = held.fork(term)?;
+        let machine = Machine::rebuild(&manifest, Some(table.clone()), term.is_some(), self.host)
+            .inspect_err(|_| table.release_best_effort(&self.settings))?;
+        machine.ram.arm_release();
+        let pager = machine.ram.pager().expect("the RAM is paged");
+        pager.set_stored(stored)?;
+        pager.start_evicting();
+        machine.restore(&state, Duration::MAX)?;
+        machine.begin_generation()?;
+        machine.acquire_and_run(false)?;
+        pager.warm_in_background(held.hot_pages())?;
+        Ok(Loaded { machine, config: manifest.config, handover })
+    }
+}
