@@ -216,3 +216,27 @@ pub(crate) fn store_with_systemd(brick: &Brick) -> Result<()> {
 pub(crate) fn clear_systemd_store() -> Result<()> {
     notify("FDSTOREREMOVE=1\nFDNAME=brick", &[]).context("cannot reach systemd")
 }
+
+#[cfg(test)]
+mod tests {
+    use remote_mem::{BrickSettings, SEGMENT_SIZE};
+
+    use super::*;
+
+    #[test]
+    fn a_stop_that_arrives_during_a_restart_is_passed_to_the_successor() {
+        let listener = net::Listener::bind(&"tcp://127.0.0.1:0".parse().unwrap(), false).unwrap();
+        let brick = Brick::start(BrickSettings::new(SEGMENT_SIZE), vec![listener]).unwrap();
+        let (signals, requests) = mpsc::channel();
+        signals.send(Request::Restart).unwrap();
+        let is_passed = Cell::new(false);
+        let restart = |is_stopping: &dyn Fn() -> bool| {
+            assert!(!is_stopping());
+            signals.send(Request::Stop(Instant::now())).unwrap();
+            is_passed.set(is_stopping());
+            Ok(())
+        };
+        serve(&brick, &requests, restart, || true);
+        assert!(is_passed.get());
+    }
+}

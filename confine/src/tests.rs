@@ -2,10 +2,11 @@
 
 use std::fs::{self, File};
 use std::net::{TcpListener, ToSocketAddrs};
-use std::os::unix::fs::symlink;
+use std::os::unix::fs::{OpenOptionsExt, symlink};
+use std::os::unix::net::UnixListener;
 use std::os::unix::process::ExitStatusExt;
-use std::process::Command;
-use std::{env, thread};
+use std::process::{Command, Stdio};
+use std::{env, io, thread};
 
 use super::*;
 
@@ -39,6 +40,39 @@ fn each_role_can_do_its_own_work_and_no_more() {
         });
         assert_eq!(found, std::array::from_fn(|index| index >= forbidden_count), "{role:?}");
     }
+}
+
+/// Runs `work` on a new thread that has the filter of `role`.
+fn in_role<T: Send>(role: Role, work: impl FnOnce() -> T + Send) -> T {
+    on_a_thread(|| {
+        restrict_syscalls(ViolationAction::Refuse).unwrap();
+        role.assume();
+        work()
+    })
+}
+
+#[test]
+fn a_client_cannot_truncate_a_file_by_opening_it_for_reading() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let open = || File::options().read(true).custom_flags(libc::O_TRUNC).open(&file);
+    assert!(in_role(Role::Client, open).is_err());
+}
+
+/// The allocator opens files on any thread, and a violation may end the process.
+#[test]
+fn opening_a_file_is_no_violation_in_a_role_that_cannot_open_any() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    for role in [Role::Device, Role::FaultHandler] {
+        let error = in_role(role, || File::open(&file)).unwrap_err();
+        assert_eq!(error.raw_os_error(), Some(libc::ENOSYS), "{role:?}");
+    }
+}
+
+#[test]
+fn a_confined_thread_cannot_signal_another_process() {
+    let mut child = Command::new("cat").stdin(Stdio::piped()).spawn().unwrap();
+    let result = in_role(Role::Monitor, || child.kill());
+    assert!(child.wait().unwrap().success() && result.is_err());
 }
 
 /// An agent tells that a VMM runs by the lock on its standard error.
@@ -111,4 +145,42 @@ fn only_what_is_allowed_can_be_reached_and_nothing_can_be_run() {
         ..AllowedPaths::default()
     };
     assert!(restrict_files(&missing).unwrap_err().to_string().contains("cannot allow"));
+}
+
+#[test]
+fn a_folder_for_sockets_allows_making_them_and_nothing_else() {
+    let folder = tempfile::tempdir().unwrap();
+    let file = folder.path().join("file");
+    fs::write(&file, "").unwrap();
+    let allowed =
+        AllowedPaths { socket_folders: vec![folder.path().into()], ..AllowedPaths::default() };
+    on_a_thread(|| {
+        restrict_files(&allowed).unwrap();
+        UnixListener::bind(folder.path().join("socket")).unwrap();
+        assert!(fs::read(&file).is_err() && fs::write(&file, "").is_err());
+        assert!(fs::remove_file(&file).is_err());
+    });
+}
+
+#[test]
+fn an_allowed_kernel_can_be_read_at_each_boot_even_if_its_file_has_been_replaced() {
+    let folder = tempfile::tempdir().unwrap();
+    let [kernel, update] = ["kernel", "update"].map(|name| folder.path().join(name));
+    fs::write(&kernel, "old").and(fs::write(&update, "new")).unwrap();
+    let allowed = AllowedPaths { readable: vec![kernel.clone()], ..AllowedPaths::default() };
+    let (sender, confined) = std::sync::mpsc::channel();
+    thread::scope(|scope| {
+        let replacer = scope.spawn(|| {
+            { confined }.recv().unwrap();
+            fs::rename(&update, &kernel).unwrap();
+        });
+        on_a_thread(|| {
+            restrict_files(&allowed).unwrap();
+            { sender }.send(()).unwrap();
+            replacer.join().unwrap();
+            for _twice in 0..2 {
+                assert_eq!(io::read_to_string(open(&kernel, false).unwrap()).unwrap(), "old");
+            }
+        });
+    });
 }

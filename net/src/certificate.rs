@@ -281,7 +281,7 @@ mod tests {
 
     #[test]
     fn a_certificate_that_is_cut_or_damaged_anywhere_causes_no_panic() {
-        let (_folder, [host]) = crate::tests::hosts(["::1"]);
+        let (_folder, [host]) = crate::testing::hosts(["::1"]);
         let der =
             Tls::read_certificates(&host.folder().join(Tls::CERTIFICATE)).unwrap()[0].to_vec();
         assert_eq!(Certificate::parse(&der).unwrap().names, ["::1"]);

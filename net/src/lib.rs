@@ -27,6 +27,8 @@ mod local_user;
 mod permission;
 mod revocation;
 mod stream;
+#[cfg(any(test, feature = "testing"))]
+pub mod testing;
 #[cfg(test)]
 mod tests;
 mod tls;

@@ -1,31 +1,18 @@
 //! Tests of TLS connections over loopback.
 
 use std::io::{Read, Write};
+use std::mem::MaybeUninit;
 use std::os::unix::fs::PermissionsExt;
+use std::sync::mpsc;
 use std::time::Duration;
 use std::{fs, thread};
 
-use tempfile::TempDir;
-
 use super::*;
+use crate::testing::{hosts, listen};
 
 mod trust;
 
 const TIMEOUT: Duration = Duration::from_secs(60);
-
-/// Creates an authority, and credentials for a host with each of `names`.
-pub(crate) fn hosts<const N: usize>(names: [&str; N]) -> (TempDir, [Tls; N]) {
-    let folder = tempfile::tempdir().unwrap();
-    let admit = |name: &str| {
-        Authority::open_or_create(folder.path()).unwrap().add_host(&[name.into()], 1).unwrap()
-    };
-    let hosts = names.map(|name| Tls::load(&admit(name)).unwrap());
-    (folder, hosts)
-}
-
-fn listen(tls: Option<&Tls>) -> Listener {
-    Listener::bind_with_tls(&"tcp://127.0.0.1:0".parse().unwrap(), tls, false).unwrap()
-}
 
 #[test]
 fn a_client_that_shows_no_certificate_gets_no_byte() {
@@ -73,6 +60,38 @@ fn buffered_input_is_reported_until_it_is_read() {
     for has_more in [true, false] {
         (&stream).read_exact(&mut [0]).unwrap();
         assert_eq!(stream.has_buffered_input(), has_more);
+    }
+}
+
+#[test]
+fn input_that_has_yet_to_be_decrypted_counts_as_buffered() {
+    let (_folder, [host]) = hosts(["127.0.0.1"]);
+    let listener = listen(Some(&host));
+    let (sender, accepted) = mpsc::channel();
+    listener.serve("test", TIMEOUT, move |stream| sender.send(stream).unwrap()).unwrap();
+    let stream = Stream::connect(listener.endpoint(), Some(&host), TIMEOUT).unwrap();
+    let server = accepted.recv_timeout(TIMEOUT).unwrap();
+    // The second record is larger than what rustls takes in at once.
+    (&server).write_all(b"a").and_then(|()| (&server).write_all(&[0; 8192])).unwrap();
+    while stream.socket().peek(&mut [MaybeUninit::uninit(); 8192]).unwrap() < 8192 {}
+    (&stream).read_exact(&mut [0]).unwrap();
+    assert!(stream.has_buffered_input());
+}
+
+#[test]
+fn a_connection_counts_against_the_limit_while_it_is_served_with_and_without_tls() {
+    let (_folder, [host]) = hosts(["127.0.0.1"]);
+    for tls in [Some(&host), None] {
+        let listener = listen(tls).with_max_connections(1);
+        listener
+            .serve("echo", TIMEOUT, |stream| _ = std::io::copy(&mut &stream, &mut &stream))
+            .unwrap();
+        let ping = || {
+            let stream = Stream::connect(listener.endpoint(), tls, TIMEOUT)?;
+            (&stream).write_all(b"a").and_then(|()| (&stream).read_exact(&mut [0])).map(|()| stream)
+        };
+        let _first = ping().unwrap();
+        assert!(ping().is_err());
     }
 }
 

@@ -305,7 +305,7 @@ impl Tls {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::tests::hosts;
+    use crate::testing::hosts;
 
     #[test]
     fn a_reload_that_fails_does_not_hide_an_expiry() {

@@ -203,3 +203,47 @@ fn parse_reply<T: DeserializeOwned>((status, text): (StatusCode, String)) -> Res
     }
     Ok(serde_json::from_str(if text.is_empty() { "null" } else { &text })?)
 }
+
+#[cfg(test)]
+mod tests {
+    use std::sync::mpsc::{self, Sender};
+
+    use ureq::config::Config;
+    use ureq::unversioned::resolver::{ResolvedSocketAddrs, Resolver};
+    use ureq::unversioned::transport::{DefaultConnector, NextTimeout};
+
+    use super::*;
+
+    /// A resolver that finds no host, and reports how long each request could have taken to connect.
+    #[derive(Debug)]
+    struct NoHosts(Sender<Option<Duration>>);
+
+    impl Resolver for NoHosts {
+        fn resolve(
+            &self,
+            _: &Uri,
+            config: &Config,
+            _: NextTimeout,
+        ) -> std::result::Result<ResolvedSocketAddrs, ureq::Error> {
+            self.0.send(config.timeouts().connect).unwrap();
+            Err(ureq::Error::HostNotFound)
+        }
+    }
+
+    #[test]
+    fn connecting_has_a_shorter_timeout_only_if_there_is_another_controller() {
+        for (controllers, seconds) in [(1, 30), (2, 5)] {
+            let urls = vec!["http://localhost".to_owned(); controllers];
+            let client = Client::new(&urls, "token", &ClientTls::default(), false).unwrap();
+            let (sender, timeouts) = mpsc::channel();
+            let config = Config::builder().proxy(None).build();
+            client.agent.replace(ureq::Agent::with_parts(
+                config,
+                DefaultConnector::new(),
+                NoHosts(sender),
+            ));
+            client.get::<()>("/").unwrap_err();
+            assert_eq!(timeouts.try_recv(), Ok(Some(Duration::from_secs(seconds))));
+        }
+    }
+}

@@ -57,3 +57,32 @@ pub fn lend(brick: &Arc<Brick>, url: Endpoint, membership: Membership) -> Result
         membership.run(resources, None, identity, revision_guard.unwrap_or_default(), handler)
     })
 }
+
+#[cfg(test)]
+mod tests {
+    use std::time::{Duration, Instant};
+
+    use net::Listener;
+    use remote_mem::{BrickSettings, Lease, LeaseSettings, SEGMENT_SIZE};
+
+    use super::*;
+
+    #[test]
+    fn a_lease_counts_as_connected_until_it_has_been_an_orphan_for_the_rack_s_timeout() {
+        let listener = Listener::bind(&"tcp://127.0.0.1:0".parse().unwrap(), false).unwrap();
+        let urls = [listener.endpoint().clone()];
+        let brick =
+            Arc::new(Brick::start(BrickSettings::new(SEGMENT_SIZE), vec![listener]).unwrap());
+        drop(Lease::reserve(&urls, SEGMENT_SIZE, LeaseSettings::default()).unwrap());
+        let start = Instant::now();
+        while brick.status().leases[0].orphaned_ms.is_none_or(|time| time == 0) {
+            assert!(start.elapsed() < Duration::from_secs(60), "it never became an orphan");
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        for (timeout_ms, connected) in [(3_600_000, true), (0, false)] {
+            let mut handler =
+                MemoryBrick { brick: Arc::downgrade(&brick), revision: 0, timeout_ms };
+            assert_eq!(handler.report().leases.pop_first().unwrap().1.connected, connected);
+        }
+    }
+}

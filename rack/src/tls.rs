@@ -119,3 +119,11 @@ impl ReloadingAgent {
         agent.clone()
     }
 }
+
+#[cfg(test)]
+impl ReloadingAgent {
+    /// Puts `agent` in the place of the current client.
+    pub(crate) fn replace(&self, agent: ureq::Agent) {
+        self.loaded.lock().1 = agent;
+    }
+}

@@ -7,9 +7,9 @@ use std::time::Duration;
 
 use images::{Lab, LabKernel};
 use net::Tls;
+use net::testing::hosts;
 
 use crate::brick::tests::eventually;
-use crate::brick::tests::tls::hosts;
 use crate::pager::tests::{
     OVERFLOW_PAGES, check_extents_against_model, check_pages_against_model, contents, read,
     start_pager, write,

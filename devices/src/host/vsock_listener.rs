@@ -117,6 +117,17 @@ mod tests {
     }
 
     #[test]
+    fn a_source_that_exits_leaves_the_socket_that_its_destination_has_put_at_the_path() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("v");
+        let [source, destination] =
+            [false, true].map(|inherits| VsockListener::bind(&path, inherits).unwrap());
+        destination.take_path().unwrap();
+        drop(source);
+        UnixStream::connect(&path).unwrap();
+    }
+
+    #[test]
     fn the_longest_path_works_with_any_port_and_a_longer_one_is_refused_with_the_limit() {
         let root = tempfile::tempdir().unwrap();
         let folder = root.path().join("x".repeat(104 - root.path().as_os_str().len()));

@@ -10,16 +10,18 @@ use virtio_bindings::virtio_blk::{
     VIRTIO_BLK_T_IN, VIRTIO_BLK_T_OUT, VIRTIO_BLK_T_WRITE_ZEROES,
 };
 use virtio_bindings::virtio_ring::{VRING_DESC_F_NEXT, VRING_DESC_F_WRITE};
+use virtio_queue::QueueT;
 use vm_memory::bitmap::Bitmap;
 use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryRegion};
 
-use super::core::{DRIVER_OK, FEATURES_OK, NEEDS_RESET};
+use super::core::{DRIVER_OK, FEATURES_OK, NEEDS_RESET, QUEUE_SIZE, VirtioCore};
 use super::pci::{DEVICE_CFG, MSIX_TABLE, NOTIFY_CFG, common};
 use super::*;
 use crate::host::Call;
 use crate::testing::{FakeChipset, eventually, read};
 use crate::{BusDevice, Device, DeviceState, Disk, Memory, PciFunction, RateLimit};
 
+const RAM_SIZE: u32 = 128 << 20;
 const BAR: u32 = 0xc000_0000;
 // The guest addresses of the queue, and of the parts of its one request.
 const DESC_TABLE: u64 = 0x1000;
@@ -73,7 +75,7 @@ impl Driver {
     fn with_device(make: impl FnOnce(&NamedTempFile) -> Block) -> Self {
         let (image, chipset) = (NamedTempFile::new().unwrap(), FakeChipset::new());
         image.as_file().set_len(16 * 512).unwrap();
-        let memory = Memory::from_ranges(&[(GuestAddress(0), 1 << 16)]).unwrap();
+        let memory = Memory::from_ranges(&[(GuestAddress(0), RAM_SIZE as usize)]).unwrap();
         let device = Self::plug(make(&image), &memory, chipset.clone());
         device.write_config(PCI_COMMAND, &[MEMORY_AND_BUS_MASTER]);
         device.write_config(MSIX_CONTROL, &[MSIX_ENABLE]);
@@ -279,4 +281,54 @@ fn a_disk_restores_the_state_that_earlier_releases_saved() {
     let mut block = Block::new(backend(Disk::fake(|_| Ok(()))), "disk", true, true);
     block.restore(&DeviceState::new(1, &true)).unwrap();
     assert!(block.end_round());
+}
+
+#[test]
+fn a_guest_hears_of_a_replaced_disk_even_after_a_restore() {
+    let fake = || Disk::fake(|_| Ok(()));
+    let source = backend(fake());
+    source.replace_disk(fake());
+    let mut block = Block::new(backend(fake()), "disk", true, true);
+    block.restore(&Block::new(source, "disk", true, true).save().unwrap()).unwrap();
+    assert!(block.end_round() && !block.end_round());
+}
+
+#[test]
+fn a_request_that_is_larger_than_the_driver_was_allowed_fails() {
+    let disk = Disk::fake(|_| Ok(()));
+    let mut driver = Driver::with_device(|_| Block::new(backend(disk), "disk", true, true));
+    let size_max = u32::from_le_bytes(read(&*driver.device, u64::from(DEVICE_CFG) + 8));
+    driver.submit(VIRTIO_BLK_T_OUT, 0, DATA, u64::from(size_max) * u64::from(QUEUE_SIZE) + 512);
+    assert_eq!(driver.wait_for_status(), VIRTIO_BLK_S_IOERR);
+}
+
+/// Returns a running block device without a transport, whose available ring is at `avail_ring` and
+/// shows this many `requests`.
+fn core_with_requests(avail_ring: u64, requests: u16) -> VirtioCore {
+    let memory = Memory::from_ranges(&[(GuestAddress(0), RAM_SIZE as usize)]).unwrap();
+    memory.write_obj(requests, GuestAddress(avail_ring + RING_IDX)).unwrap();
+    let block = Block::new(backend(Disk::fake(|_| Ok(()))), "disk", true, true);
+    let mut core = VirtioCore::new(Box::new(block), memory);
+    core.set_driver_features(1, 1);
+    let queue = &mut core.queues[0];
+    queue.try_set_desc_table_address(GuestAddress(DESC_TABLE)).unwrap();
+    queue.try_set_avail_ring_address(GuestAddress(avail_ring)).unwrap();
+    queue.try_set_used_ring_address(GuestAddress(USED_RING)).unwrap();
+    queue.set_ready(true);
+    core.set_status(FEATURES_OK | DRIVER_OK);
+    core
+}
+
+#[test]
+fn requests_that_find_no_thread_stay_in_the_queue_where_no_pause_waits_for_them() {
+    let mut core = core_with_requests(AVAIL_RING, 100);
+    core.run_round(drop);
+    assert_eq!(core.queues[0].next_avail(), 8);
+}
+
+#[test]
+fn a_ring_that_runs_off_the_end_of_ram_stops_the_device_and_is_not_polled_for_ever() {
+    // Only the ring's flags and index are in RAM.
+    let mut core = core_with_requests((RAM_SIZE - 4).into(), 1);
+    assert!(!core.run_round(drop) && core.status() & NEEDS_RESET != 0);
 }

@@ -162,3 +162,63 @@ impl Vring<'_> {
         backend.set_vring_kick(index, &eventfds.kick)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::sync::mpsc::{self, Receiver, Sender};
+
+    use vm_memory::{Bytes, GuestAddress};
+
+    use super::*;
+
+    const USED_RING: u32 = 0x800;
+
+    /// A back end that fails to start and to stop queue 0, and has taken 5 requests from any other.
+    /// It reports each queue that it is told to stop.
+    struct Failing(Sender<usize>);
+
+    impl Backend for Failing {
+        fn features(&self) -> u64 {
+            0
+        }
+
+        fn start(&mut self, _: u64, _: &[Vring]) -> vhost::Result<()> {
+            Err(vhost::Error::InvalidOperation)
+        }
+
+        fn stop(&mut self, queue: usize) -> vhost::Result<u32> {
+            self.0.send(queue).unwrap();
+            if queue == 0 { Err(vhost::Error::InvalidOperation) } else { Ok(5) }
+        }
+    }
+
+    fn with_two_queues() -> (Vhost, [Queue; 2], Receiver<usize>) {
+        let memory = Memory::from_ranges(&[(GuestAddress(0), 4096)]).unwrap();
+        let rings = [(); 2].map(|()| {
+            let mut ring = Queue::new(16).unwrap();
+            ring.set_used_ring_address(Some(USED_RING), None);
+            ring.set_ready(true);
+            ring
+        });
+        let (sender, stopped) = mpsc::channel();
+        (Vhost::new(Failing(sender), memory, 2).unwrap(), rings, stopped)
+    }
+
+    #[test]
+    fn every_queue_is_taken_back_from_a_back_end_that_fails_half_way() {
+        let (mut vhost, mut rings, stopped) = with_two_queues();
+        assert!(vhost.relay(0, &rings, drop).is_err());
+        vhost.memory.write_obj(4_u16, GuestAddress((USED_RING + 2).into())).unwrap();
+        let mut interrupts = Vec::new();
+        assert!(vhost.stop(&mut rings, |queue| interrupts.push(queue)).is_err());
+        assert_eq!(Vec::from_iter(stopped.try_iter()), [0, 1]);
+        assert_eq!((rings[1].next_avail(), rings[1].next_used(), interrupts), (5, 4, vec![1]));
+    }
+
+    #[test]
+    fn a_back_end_gets_no_queue_if_one_is_outside_ram() {
+        let (mut vhost, mut rings, _) = with_two_queues();
+        rings[1].set_used_ring_address(Some(4092), None);
+        assert!(vhost.relay(0, &rings, drop).unwrap_err().to_string().contains("not in RAM"));
+    }
+}

@@ -374,3 +374,59 @@ impl Reconciler {
         Ok(report)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::io::{BufRead, BufReader, Write};
+    use std::path::PathBuf;
+    use std::sync::mpsc;
+
+    use net::Listener;
+    use serde_json::from_value;
+
+    use super::*;
+
+    /// The numeric fields of a [`MemoryReport`].
+    const FIGURES: &str = "segments resident_mib huge_mib dirty_mib cache_target_mib \
+        working_set_mib stall_percent stall_seconds stored_mib faults pages_fetched pages_evicted \
+        pages_written pages_copied";
+
+    /// Returns whether an agent resumes a paused VM with this `memory_state` and `stalled_drives`.
+    fn resumes(memory_state: &str, stalled_drives: &Value) -> bool {
+        let info = json!({ "state": "Paused", "stalled_drives": stalled_drives });
+        let times = json!({ "mean": 0, "p50": 0, "p99": 0, "max": 0 });
+        let mut memory = json!({ "state": memory_state, "bricks": [], "placement": [], "miss_curve": [], "fault_us": times });
+        FIGURES.split(' ').for_each(|figure| memory[figure] = 0.into());
+
+        let folder = tempfile::tempdir().unwrap();
+        let socket = folder.path().join("api");
+        let vmm = Listener::bind(&Endpoint::Unix(socket.clone()), false).unwrap();
+        let (sender, requests) = mpsc::channel();
+        vmm.serve("vmm", Duration::from_secs(60), move |stream| {
+            let mut lines = BufReader::new(&stream).lines();
+            let request = lines.next().unwrap().unwrap();
+            let body = if request.starts_with("GET / ") { &info } else { &memory }.to_string();
+            sender.send(request).unwrap();
+            write!(&stream, "HTTP/1.1 200 OK\r\ncontent-length: {}\r\n\r\n{body}", body.len())
+                .unwrap();
+            lines.map_while(|line| line.ok()).for_each(drop);
+        })
+        .unwrap();
+
+        let settings = Arc::new(AgentSettings::new(folder.path().into(), PathBuf::new(), 0));
+        let api = Client::new(socket);
+        let reconciler =
+            Reconciler { api, ..Reconciler::new(Instance::new(1, &settings), settings) };
+        let spec = json!({ "name": "vm", "kernel": "k", "guaranteed_mib": 16 });
+        let desired = json!({ "task": "keep", "holder": "vm.1", "timeout_ms": 1, "spec": spec, "allowed_mib": 16 });
+        reconciler.update_running_vm(&from_value(desired).unwrap()).unwrap();
+        requests.try_iter().any(|request| request.starts_with("PATCH /vm "))
+    }
+
+    #[test]
+    fn a_vm_that_has_arrived_paused_is_resumed_unless_its_memory_or_a_drive_is_stalled() {
+        let (no_drives, full_drive) = (json!([]), json!([{ "drive_id": "d", "cause": "full" }]));
+        assert!(resumes("healthy", &no_drives) && resumes("degraded", &no_drives));
+        assert!(!resumes("stalled", &no_drives) && !resumes("healthy", &full_drive));
+    }
+}

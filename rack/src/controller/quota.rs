@@ -168,4 +168,10 @@ mod tests {
         assert_eq!(divide_quota(448, &content), [128, 192, 128]);
         assert_eq!(divide_quota(0, &content), [128; 3]);
     }
+
+    #[test]
+    fn memory_that_a_vm_keeps_above_its_maximum_is_not_spare() {
+        let demand = |current, max| Demand { guaranteed: 128, current, max, wants_more: true };
+        assert_eq!(divide_quota(1024, &[demand(768, 256), demand(128, 4096)]), [256, 256]);
+    }
 }

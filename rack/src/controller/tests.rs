@@ -10,9 +10,13 @@ use serde_json::{from_value, json};
 use super::records::Records;
 use super::*;
 use crate::messages::{
-    DesiredState, Heartbeat, LeaseUsage, Load, MigrationProgress, Report, Task, VmmReport, VmmState,
+    DesiredState, ElasticSize, Heartbeat, LeaseUsage, Load, MemoryUse, MigrationProgress, Report,
+    Task, VmmReport, VmmState,
 };
-use crate::{Name, Project, Role, TokenSpec, VmState};
+use crate::{Name, Project, Role, TokenSpec, VmState, VmView};
+
+mod limits;
+mod recovery;
 
 const STEP: Duration = Duration::from_millis(500);
 /// The controller's default timeout, in steps.
@@ -34,6 +38,16 @@ fn new_leader(stored: &BTreeMap<String, String>) -> Rack {
     Rack::new(settings, Records::load(stored).unwrap())
 }
 
+/// Returns the report of one segment in `state`, with a replica on each of `bricks`. Each has a URL
+/// and a state.
+fn memory_use(state: &str, bricks: &[(&str, &str)]) -> MemoryUse {
+    let placement = Vec::from_iter(bricks.iter().map(|(url, state)| {
+        json!({ "url": url, "state": state, "segments": 1, "building": 0, "draining": false })
+    }));
+    from_value(json!({ "state": state, "segments": 1, "wanted": [], "placement": placement }))
+        .unwrap()
+}
+
 /// The model of a VMM.
 #[derive(Default)]
 struct Vmm {
@@ -41,7 +55,8 @@ struct Vmm {
     holder: String,
     has_vm: bool,
     has_died: bool,
-    has_pending_pages: bool,
+    memory: Option<MemoryUse>,
+    size: Option<ElasticSize>,
     /// The VMM that this one has been told to migrate to.
     sent: Option<u64>,
     transfer: MigrationProgress,
@@ -116,13 +131,11 @@ impl World {
             } else {
                 vmm.transfer.clone()
             };
-            let stalled =
-                json!({ "state": "stalled", "segments": 1, "wanted": [], "placement": [] });
             let load = Load { busy_cores: f64::from(vmm.has_vm), ..Load::default() };
-            let memory = vmm.has_pending_pages.then(|| from_value(stalled).unwrap());
+            let (memory, size) = (vmm.memory.clone(), vmm.size);
             report.vmms.insert(
                 *number,
-                VmmReport { revision, state, transfer, memory, load, ..VmmReport::default() },
+                VmmReport { revision, state, transfer, memory, size, load, ..VmmReport::default() },
             );
         }
         for holder in desired.grants.keys() {
@@ -135,9 +148,7 @@ impl World {
         report
     }
 
-    /// Delivers the pending heartbeat of `brick`, applies the reply, and prepares the next
-    /// heartbeat.
-    fn heartbeat(&mut self, brick: usize) {
+    fn pending_heartbeat(&self, brick: usize) -> Heartbeat {
         let resources = match brick {
             HOSTS => json!({ "memory": { "segments": 99, "url": "tcp://m:1" } }),
             _ => {
@@ -145,18 +156,19 @@ impl World {
             }
         };
         let registration = json!({ "place": { "rack": "1", "tray": "1" }, "offer": resources, "identity": "i", "session": "s" });
-        let (name, report) = (name("brick", brick), self.reports[brick].clone());
-        self.rack
-            .handle_heartbeat(
-                Heartbeat {
-                    name: name.clone(),
-                    registration: from_value(registration).unwrap(),
-                    rack_id: None,
-                    report,
-                },
-                None,
-            )
-            .unwrap();
+        Heartbeat {
+            name: name("brick", brick),
+            registration: from_value(registration).unwrap(),
+            rack_id: None,
+            report: self.reports[brick].clone(),
+        }
+    }
+
+    /// Delivers the pending heartbeat of `brick`, applies the reply, and prepares the next
+    /// heartbeat.
+    fn heartbeat(&mut self, brick: usize) {
+        let name = name("brick", brick);
+        self.rack.handle_heartbeat(self.pending_heartbeat(brick), None).unwrap();
         self.commit();
         self.desired[brick] = (
             self.rack.plans().remove(&name).unwrap_or_default().desired,
@@ -217,6 +229,32 @@ impl World {
         {
             assert!(running.insert(&vmm.holder[..3]), "{} runs twice", vmm.holder);
         }
+    }
+
+    /// Runs rounds in which every brick that is not cut off sends a heartbeat, and no migration
+    /// ends.
+    fn run(&mut self, rounds: u32) {
+        let is_cut_off = self.is_cut_off;
+        for _ in 0..rounds {
+            (0..=HOSTS).filter(|brick| !is_cut_off[*brick]).for_each(|brick| self.heartbeat(brick));
+            self.rack.tick(STEP);
+        }
+    }
+
+    fn vm(&self, index: usize) -> VmView {
+        self.rack.describe_vm(&admin(), &name("vm", index)).unwrap()
+    }
+
+    /// Returns the VMM that has the VM `index`.
+    fn vmm_of(&mut self, index: usize) -> &mut Vmm {
+        self.vmms.get_mut(&self.vm(index).vmm.unwrap()).unwrap()
+    }
+
+    /// Returns a world whose VMs all run.
+    fn running() -> Self {
+        let mut world = Self::new(&mut fastrand::Rng::with_seed(0));
+        world.run(TIMEOUT);
+        world
     }
 
     fn new(rng: &mut fastrand::Rng) -> Self {
@@ -313,19 +351,13 @@ fn a_vm_is_restarted_if_either_side_fails_during_post_copy() {
         let (mut world, numbers) = in_migration(&mut fastrand::Rng::with_seed(1));
         for (number, has_vm) in numbers.into_iter().zip([false, true]) {
             let vmm = world.vmms.get_mut(&number).unwrap();
-            (vmm.has_vm, vmm.transfer, vmm.has_pending_pages) =
-                (has_vm, MigrationProgress::Active, has_vm);
+            (vmm.has_vm, vmm.transfer) = (has_vm, MigrationProgress::Active);
+            vmm.memory = has_vm.then(|| memory_use("stalled", &[]));
         }
         let victim = world.vmms.get_mut(&numbers[side]).unwrap();
         (victim.has_vm, victim.has_died, world.is_cut_off[victim.host]) = (false, true, is_cut_off);
-        let is_cut_off = world.is_cut_off;
-        for _ in 0..200 {
-            (0..=HOSTS)
-                .filter(|brick| !is_cut_off[*brick])
-                .for_each(|brick| world.heartbeat(brick));
-            world.rack.tick(STEP);
-        }
-        let vm = world.rack.describe_vm(&admin(), &name("vm", 1)).unwrap();
+        world.run(200);
+        let vm = world.vm(1);
         assert_eq!((vm.state, vm.restarts), (VmState::Running, 1), "side {side}: {vm:?}");
     }
 }

@@ -17,7 +17,7 @@ use crate::{
 };
 
 mod lifecycle;
-pub(crate) mod tls;
+mod tls;
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 

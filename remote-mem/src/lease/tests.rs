@@ -178,3 +178,28 @@ fn a_spare_brick_that_is_silent_does_not_hold_up_growth() {
     eventually("the lease has grown", || growth.is_finished());
     assert!(growth.join().unwrap().is_ok() && brick.status().free_segments == 0);
 }
+
+#[test]
+fn no_link_to_a_brick_that_missed_a_change_of_owner_is_used_before_the_brick_is_told() {
+    let brick = Brick::on_loopback(1);
+    let table = Lease::reserve(&[brick.url()], SEGMENT_SIZE, brick.lease_settings())
+        .unwrap()
+        .export_table();
+    // This state has no thread, whose heartbeat would tell the brick too.
+    let epoch = table.epoch.successor();
+    let state = Arc::new(LeaseState::new(table.id, epoch, brick.lease_settings()).unwrap());
+    let (entry, connection) = state.set_table(table).into_iter().next().unwrap();
+    let keepalive =
+        Keepalive { state: state.clone(), brick: entry, connection: connection.clone() };
+    thread::scope(|scope| {
+        // The bid waits for this lock. A connection that did not wait for it would be up long
+        // before the lock is released.
+        let _epoch = state.epoch.lock();
+        scope.spawn(|| keepalive.connect().unwrap());
+        thread::sleep(Duration::from_millis(200));
+        assert!(!connection.is_up());
+    });
+    assert!(
+        Lease { state }.read_once(&mut [(crate::Page(0), &mut [[0; crate::PAGE_SIZE]])]).is_ok()
+    );
+}

@@ -13,6 +13,7 @@ pub(crate) use extents::check_extents_against_model;
 use super::table::{Limits, Phase};
 use super::*;
 use crate::brick::tests::eventually;
+use crate::extent::{Extent, PageMask};
 use crate::{Brick, LeaseSettings, SEGMENT_SIZE};
 
 const CACHE: usize = 1 << 20;
@@ -413,6 +414,22 @@ fn a_page_whose_write_back_failed_is_kept_and_sent_again() {
             break;
         }
     }
+}
+
+#[test]
+fn a_discard_that_is_retried_spares_a_page_that_has_been_stored_since() {
+    let manual = ManualPager::new();
+    let cache = &manual.pager.cache;
+    manual.pager.preload(Page(0), &[contents(5); 2]).unwrap();
+    // This is what a discard of both pages leaves behind if it cannot reach the brick.
+    cache.lock_exclusive().discard_locally(&Vec::from_iter(std::iter::once(0..2)));
+    cache.state.lock().failed_discards.insert(Extent(0), PageMask::from_iter(0..2));
+    manual.serve_during(&mut manual.handler(), |region| write(region, 1, 6), |_| ());
+    manual.evict_all().unwrap();
+    cache.lock_exclusive().retry_failed_discards().unwrap();
+    let mut stored = [[9; PAGE_SIZE]; 2];
+    cache.lease.read(&mut [(Page(0), &mut stored)]).unwrap();
+    assert!(stored == [0, 6].map(contents));
 }
 
 #[test]

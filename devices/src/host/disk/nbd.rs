@@ -385,3 +385,62 @@ impl Drop for NbdClient {
         self.connection.lock().close();
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::net::TcpListener;
+
+    use socket2::Domain;
+
+    use super::*;
+    use crate::testing::eventually;
+
+    const TIMEOUT: Duration = Duration::from_millis(20);
+
+    /// Asserts that `call` fails, and does not hang.
+    fn assert_gives_up<T: Send + 'static>(call: impl FnOnce() -> io::Result<T> + Send + 'static) {
+        let call = thread::spawn(call);
+        eventually(|| call.is_finished());
+        assert!(call.join().unwrap().is_err());
+    }
+
+    #[test]
+    fn connecting_to_a_unix_socket_whose_backlog_is_full_times_out() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("socket");
+        let listener = Socket::new(Domain::UNIX, Type::STREAM, None).unwrap();
+        listener.bind(&SockAddr::unix(&path).unwrap()).and(listener.listen(0)).unwrap();
+        let url = Url::parse(&format!("nbd+unix:///?socket={}", path.display())).unwrap();
+        let _queued = connect_socket(&url, TIMEOUT).unwrap();
+        assert_gives_up(move || connect_socket(&url, TIMEOUT));
+    }
+
+    #[test]
+    fn a_tcp_connection_has_keepalives_to_notice_a_dead_server() {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let url = Url::parse(&format!("nbd://{}", listener.local_addr().unwrap())).unwrap();
+        assert!(connect_socket(&url, Duration::from_secs(60)).unwrap().keepalive().unwrap());
+    }
+
+    #[test]
+    fn a_request_times_out_while_another_thread_is_reconnecting() {
+        let closed = Connection {
+            socket: Socket::new(Domain::UNIX, Type::STREAM, None).unwrap(),
+            last_cookie: 0.into(),
+            pending: None.into(),
+            has_failed_flush: false.into(),
+        };
+        let client = Arc::new(NbdClient {
+            url: Url::parse("nbd+unix:///").unwrap(),
+            timeout: TIMEOUT,
+            size: 512,
+            flags: 0,
+            connection: Arc::new(closed).into(),
+            lock: None,
+            has_unflushed_writes: false.into(),
+            may_have_lost_writes: false.into(),
+        });
+        let (_reconnecting, waiter) = (client.connection.lock(), client.clone());
+        assert_gives_up(move || waiter.read(0, &mut [0; 512]));
+    }
+}

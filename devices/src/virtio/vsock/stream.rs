@@ -169,3 +169,62 @@ impl Stream {
         })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Returns an open stream for which the guest has given no credit yet, and the host's socket.
+    fn open() -> (Stream, UnixStream) {
+        let (ours, host) = UnixStream::pair().unwrap();
+        ours.set_nonblocking(true).unwrap();
+        let mut stream = Stream::new(ours, op::RESPONSE);
+        stream.next_packet(&mut []).unwrap();
+        (stream, host)
+    }
+
+    /// Returns a stream whose socket is full, so that `BUF_ALLOC` bytes of ones are in its backlog.
+    fn with_full_backlog() -> (Stream, UnixStream) {
+        let (mut stream, host) = open();
+        while stream.socket.write(&[0; 4096]).is_ok() {}
+        let data = Header { len: BUF_ALLOC.into(), ..Header::new(op::RW) };
+        stream.handle_packet(&data, io::repeat(1)).unwrap();
+        (stream, host)
+    }
+
+    #[test]
+    fn a_guest_that_shrinks_its_buffer_below_what_it_holds_is_sent_no_more() {
+        let (mut stream, mut host) = open();
+        host.write_all(&[1; 100]).unwrap();
+        for (buf_alloc, sent) in [(60, Some(60)), (10, None), (70, Some(10))] {
+            let credit = Header { buf_alloc: buf_alloc.into(), ..Header::new(op::CREDIT_UPDATE) };
+            stream.handle_packet(&credit, io::empty()).unwrap();
+            let packet = stream.next_packet(&mut [0; 100]).unwrap();
+            assert_eq!(packet.map(|header| header.len.get()), sent);
+        }
+    }
+
+    #[test]
+    fn a_guest_that_sends_beyond_its_credit_is_reset() {
+        let (mut stream, _host) = with_full_backlog();
+        let data = Header { len: 1.into(), ..Header::new(op::RW) };
+        assert!(stream.handle_packet(&data, io::repeat(1)).is_err());
+    }
+
+    #[test]
+    fn a_slow_host_gets_all_that_the_guest_sent_before_it_closed() {
+        let (mut stream, mut host) = with_full_backlog();
+        let flags = (SHUTDOWN_SEND | SHUTDOWN_RCV).into();
+        let mut result =
+            stream.handle_packet(&Header { flags, ..Header::new(op::SHUTDOWN) }, io::empty());
+        let mut received = Vec::new();
+        host.set_nonblocking(true).unwrap();
+        while result.is_ok() {
+            host.read_to_end(&mut received).unwrap_err();
+            result = stream.flush();
+        }
+        drop(stream);
+        host.read_to_end(&mut received).unwrap();
+        assert!(received.ends_with(&[1; BUF_ALLOC as usize]));
+    }
+}

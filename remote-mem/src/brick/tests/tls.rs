@@ -3,26 +3,12 @@
 use std::fs;
 use std::time::Duration;
 
-use net::{Authority, Listener, Tls};
-use tempfile::TempDir;
+use net::Tls;
+use net::testing::{hosts, listen};
 
 use crate::{Brick, BrickClient, BrickSettings, SEGMENT_SIZE};
 
 const TIMEOUT: Duration = Duration::from_secs(60);
-
-/// Creates a certificate authority, and returns its directory and a host certificate for each name.
-pub(crate) fn hosts<const N: usize>(names: [&str; N]) -> (TempDir, [Tls; N]) {
-    let folder = tempfile::tempdir().unwrap();
-    let admit = |name: &str| {
-        Authority::open_or_create(folder.path()).unwrap().add_host(&[name.into()], 1).unwrap()
-    };
-    let hosts = names.map(|name| Tls::load(&admit(name)).unwrap());
-    (folder, hosts)
-}
-
-fn listen(tls: Option<&Tls>) -> Listener {
-    Listener::bind_with_tls(&"tcp://127.0.0.1:0".parse().unwrap(), tls, false).unwrap()
-}
 
 #[test]
 fn a_brick_and_its_client_each_require_a_certificate_from_their_authority() {

@@ -102,6 +102,36 @@ fn a_policy_that_takes_over_a_shrinking_cache_has_room_for_the_pages_of_split_ex
     assert_eq!(std::iter::from_fn(|| table.next_victim()).count(), 4 * (EXTENT_PAGES - 1));
 }
 
+fn table_of_extents() -> CacheTable {
+    let mut table = CacheTable::new(64 * EXTENT_PAGES);
+    let limits =
+        Limits { capacity: 8 * EXTENT_PAGES, holds_everything: false, allows_extents: true };
+    table.configure(Policy::Fifo, limits);
+    table
+}
+
+#[test]
+fn an_extent_is_not_fetched_from_its_bricks_while_a_source_has_one_of_its_pages() {
+    let mut table = table_of_extents();
+    table.set_origin(Extent(0), PageMask::from_iter([PAGE.subpage()]), Origin::Source);
+    assert!(!table.queue_fill(Extent(0), true, None));
+    assert!(table.begin_fill(PAGE));
+    table.finish_fill(PAGE, None, true);
+    assert!(table.queue_fill(Extent(0), true, None));
+}
+
+#[test]
+fn a_parked_extent_is_not_evicted_while_a_fault_waits_for_it() {
+    let (mut table, extent) = (table_of_extents(), Extent(0));
+    assert!(table.queue_fill_for_caller(extent));
+    let FillStart::Ready(fill) = table.begin_extent_fill(extent) else { panic!() };
+    table.finish_extent_fill(extent, &fill, Box::new([None; EXTENT_PAGES]), Phase::Parked);
+    assert_eq!(table.next_victim(), Some((Unit::Extent(extent), false)));
+    assert_eq!(table.eviction_candidate(true), Some(extent));
+    table.mark_awaited(extent);
+    assert_eq!(table.eviction_candidate(true), None);
+}
+
 #[test]
 fn the_first_pages_of_a_few_extents_can_all_be_resident_at_once() {
     let (mut table, mut read_ahead) = (CacheTable::new(64 * EXTENT_PAGES), ReadAhead::default());

@@ -1,7 +1,9 @@
 //! Tests of handing memory from one pager to another.
 
 use std::collections::BTreeSet;
-use std::io;
+use std::io::{self, Read};
+use std::net::Shutdown;
+use std::os::unix::net::UnixStream;
 use std::sync::atomic::AtomicBool;
 
 use parking_lot::Mutex;
@@ -177,4 +179,105 @@ fn only_extents_are_written_before_the_log_starts_and_only_those_in_use_are_hot(
     assert_eq!(read(&region, 1022), 1);
     assert!(source.hot_extents().pages().eq((512..1024).map(Page::new)));
     assert!(source.hot_pages().pages().eq([Page(5000)]));
+}
+
+/// Starts a pager whose first extent is cached whole, and has ones in its first two pages, which
+/// are dirty. Nothing is cleaned in the background.
+fn with_dirty_extent(bricks: &[Brick]) -> (Arc<Region>, Pager) {
+    let lease = reserve_lease(bricks, 32 << 20, 1);
+    let (region, pager) = start_pager_on(lease, 32 << 20, 32 << 20, Uffd::open().unwrap());
+    pager.configure(PagerSettings { max_dirty: usize::MAX, ..pager.settings() }).unwrap();
+    (0..2).for_each(|page| write(&region, page, 1));
+    // The extent can be used a moment before the table has it as resident.
+    eventually("the extent is filled", || {
+        pager.cache.state.lock().table.is_filled_whole(Extent(0))
+    });
+    (region, pager)
+}
+
+#[test]
+fn writing_back_a_part_of_a_parked_extent_leaves_the_rest_dirty() {
+    let bricks = [Brick::on_loopback(1)];
+    let (_region, pager) = with_dirty_extent(&bricks);
+    let (mut source, _) = pager.begin_migration();
+    source.park_extents();
+    source.write_back(&[Page(0)]).unwrap();
+    assert_eq!(source.dirty_pages(true).unwrap(), [Page(1)]);
+}
+
+#[test]
+fn the_pages_of_an_abandoned_round_are_in_the_next_although_the_log_has_lost_them() {
+    let bricks = [Brick::on_loopback(1)];
+    let (_region, pager) = with_dirty_extent(&bricks);
+    let (mut source, _) = pager.begin_migration();
+    source.start_log(Box::new(FakeLog::default())).unwrap();
+    assert!(source.dirty_pages(false).unwrap().contains(&Page(1)));
+    source.abandon_round();
+    assert!(source.dirty_pages(true).unwrap().contains(&Page(1)));
+}
+
+#[test]
+fn a_parked_page_that_is_to_be_handed_off_is_mapped_before_its_pager_stops() {
+    let bricks = [Brick::on_loopback(1)];
+    let (region, pager) = with_dirty_extent(&bricks);
+    let (source, _) = pager.begin_migration();
+    source.park_extents();
+    source.stop_evicting();
+    source.keep_mapped(&[Page(1)]);
+    source.complete();
+    // The read would block for ever otherwise.
+    assert_eq!(phase(&pager, 1), Some(Phase::Resident));
+    assert_eq!(read(&region, 1), 1);
+}
+
+#[test]
+fn a_refreshed_page_that_returns_to_the_value_that_was_warmed_is_dirty() {
+    let bricks = [Brick::on_loopback(1)];
+    let (source_region, pager) = with_dirty_extent(&bricks);
+    let (mut source, stored) = pager.begin_migration();
+    let (region, target) = start_target(&pager, 32 << 20, 32 << 20, Uffd::open().unwrap());
+    target.set_stored(stored).unwrap();
+    flush(&mut source, false);
+    target.apply_changes(&source.changes()).unwrap();
+    target.warm(&(0..512).map(Page::new).collect()).unwrap();
+    write(&source_region, 1, 2);
+    flush(&mut source, true);
+    target.apply_changes(&source.last_changes()).unwrap();
+    write(&region, 1, 1);
+    let dirty = target.cache.lock_exclusive().find_dirty(Extent(0), PageMask::FULL);
+    assert_eq!(dirty, PageMask::from_iter([1]));
+}
+
+#[test]
+fn a_pager_that_owns_its_lease_takes_no_changes_from_a_source() {
+    let bricks = [Brick::on_loopback(1)];
+    let (region, pager) = with_dirty_extent(&bricks);
+    let changes = PageChanges { zeroed: PageRuns::from_iter([Page(1)]), ..PageChanges::default() };
+    assert!(pager.apply_changes(&changes).is_err());
+    assert_eq!(read(&region, 1), 1);
+}
+
+#[test]
+fn a_region_is_not_left_to_fault_after_its_hand_over_has_been_given_up() {
+    let region = Arc::new(Region::new(1 << 20).unwrap());
+    let pager = Pager::local(region, LeaseSettings::default()).unwrap();
+    pager.detach();
+    assert!(pager.set_pending(&PageRuns::from_iter([Page(1)])).is_err());
+}
+
+#[test]
+fn links_to_a_source_are_not_used_unless_they_have_been_confirmed_to_it() {
+    let region = Arc::new(Region::new(1 << 20).unwrap());
+    let pager = Pager::local(region, LeaseSettings::default()).unwrap();
+    for can_confirm in [false, true] {
+        let [(demand, _source_demand), (bulk, mut source_bulk)] =
+            [(); 2].map(|()| UnixStream::pair().unwrap());
+        if !can_confirm {
+            bulk.shutdown(Shutdown::Write).unwrap();
+        }
+        let [demand, bulk] = [demand, bulk].map(|socket| net::Socket::from(socket).into());
+        assert_eq!(pager.connect_source(demand, bulk).is_ok(), can_confirm);
+        assert_eq!(pager.cache.source.is_up(), can_confirm);
+        assert_eq!(source_bulk.read(&mut [9; 2]).unwrap(), usize::from(can_confirm));
+    }
 }

@@ -256,3 +256,81 @@ impl QueuePair {
         unsafe { BorrowedFd::borrow_raw(self.channel.get().fd) }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::ffi::c_int;
+    use std::net::Ipv6Addr;
+
+    use vm_memory::MmapRegion;
+
+    use super::super::{PortKind, RdmaPort, library};
+    use super::*;
+
+    /// Returns a zeroed object that belongs to no device.
+    fn fake<T>() -> Owned<T> {
+        unsafe extern "C" fn free<T>(object: *mut T) -> c_int {
+            // SAFETY: the object is from `calloc`.
+            unsafe { libc::free(object.cast()) };
+            0
+        }
+        // SAFETY: the object is new, and `free` frees it.
+        unsafe { Owned::new(libc::calloc(1, size_of::<T>()).cast(), free) }.unwrap()
+    }
+
+    /// Returns a queue pair and a registration on a fake device, which accepts every post.
+    fn fake_queue_pair() -> (QueuePair, Registration) {
+        extern "C" fn poll_cq(_: *mut c_void, _: c_int, _: *mut Wc) -> c_int {
+            0
+        }
+        extern "C" fn req_notify_cq(_: *mut c_void, _: c_int) -> c_int {
+            0
+        }
+        extern "C" fn post_send(_: *mut ffi::Qp, _: *mut SendWr, _: *mut *mut SendWr) -> c_int {
+            0
+        }
+        let context = fake::<ffi::Context>();
+        // SAFETY: nothing else uses the context. These are its only fields that cannot be zero.
+        unsafe {
+            (*context.pointer).poll_cq = poll_cq;
+            (*context.pointer).req_notify_cq = req_notify_cq;
+            (*context.pointer).post_send = post_send;
+        }
+        let (gid, kind, priority) =
+            (Ipv6Addr::UNSPECIFIED, PortKind::RoceV2, RdmaPriority::default());
+        let port = RdmaPort { device: "fake".into(), number: 1, gid_index: 0, gid, kind, priority };
+        let domain =
+            Arc::new(ProtectionDomain { verbs: library().unwrap(), port, handle: fake(), context });
+        let memory = Arc::new(MmapRegion::new(4096).unwrap());
+        let local = Registration { handle: fake(), memory, _domain: domain.clone() };
+        let address = QueuePairAddress {
+            number: 0,
+            sequence: 0,
+            gid: [0; 16],
+            lid: 0,
+            mtu: 0,
+            reads: 0,
+            priority,
+        };
+        (
+            QueuePair {
+                qp: fake(),
+                cq: fake(),
+                channel: fake(),
+                domain,
+                is_server: false,
+                address,
+            },
+            local,
+        )
+    }
+
+    #[test]
+    #[should_panic = "more transfers than one chain holds"]
+    fn transfers_beyond_one_chain_are_not_dropped_in_silence() {
+        let (queue, local) = fake_queue_pair();
+        let remote = local.remote_address();
+        let read = |_| Transfer { direction: Direction::Read, local: 0..8, remote };
+        let _ = queue.post(&local, (0..=QueuePair::MAX_POST).map(read));
+    }
+}
