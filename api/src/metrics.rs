@@ -242,8 +242,16 @@ pub(crate) fn of_brick(status: &BrickStatus, tls: Option<&Tls>) -> Response {
         bytes(status.capacity_segments),
     );
     families.add("brick_free_bytes", "What it can still lend.", bytes(status.free_segments));
-    families.add("brick_checkpoints", "The checkpoints that it has a part of.", status.checkpoints.len() as f64);
-    families.add("brick_sealed_bytes", "The RAM that checkpoints take, and share with clones.", status.sealed_bytes as f64);
+    families.add(
+        "brick_checkpoints",
+        "The checkpoints that it has a part of.",
+        status.checkpoints.len() as f64,
+    );
+    families.add(
+        "brick_sealed_bytes",
+        "The RAM that checkpoints take, and share with clones.",
+        status.sealed_bytes as f64,
+    );
     families.add_certificate(tls);
     let mut add_per_lease = |name, help, value: &dyn Fn(&LeaseStatus) -> f64| {
         let labels = |lease: &LeaseStatus| {

@@ -7,7 +7,10 @@ use clap::Args;
 use rest::{Client, ClientError};
 use serde_json::{Value, json};
 use text::table::{self, variant_name};
-use vmm::{Access, ElasticReport, MemoryReport, MemoryState, MigrationReport, MigrationStatus, ScheduleReport};
+use vmm::{
+    Access, ElasticReport, MemoryReport, MemoryState, MigrationReport, MigrationStatus,
+    ScheduleReport,
+};
 
 use crate::checkpoint::describe_schedule;
 

@@ -89,6 +89,16 @@ impl fmt::Display for Endpoint {
 }
 
 impl Endpoint {
+    /// Returns whether the endpoint means another socket on each host: it is a Unix socket,
+    /// `localhost`, or a loopback address.
+    pub fn is_host_local(&self) -> bool {
+        let (Self::Tcp(address) | Self::Rdma(address)) = self else { return true };
+        address.starts_with("localhost:")
+            || address
+                .parse::<std::net::SocketAddr>()
+                .is_ok_and(|address| address.ip().is_loopback())
+    }
+
     /// Fails if the endpoint is a Unix socket whose path is too long for Linux.
     pub fn check_length(&self) -> io::Result<()> {
         match self {
@@ -170,6 +180,14 @@ mod tests {
         assert_eq!(clean("RDMA://host:7"), "rdma://host:7");
         assert_eq!(clean("unix:///run/b"), "unix:/run/b");
         assert!(clean("unix:b").starts_with("unix:/"));
+    }
+
+    #[test]
+    fn only_unix_sockets_and_loopback_are_local_to_a_host() {
+        let is_local = |text: &str| text.parse::<Endpoint>().unwrap().is_host_local();
+        let local = ["unix:/b", "tcp://localhost:7", "tcp://127.0.0.9:7", "rdma://[::1]:7"];
+        assert!(local.into_iter().all(is_local));
+        assert!(!["tcp://localhost.example:7", "tcp://10.0.0.1:7"].into_iter().any(is_local));
     }
 
     #[test]

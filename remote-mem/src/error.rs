@@ -117,7 +117,7 @@ pub enum BrickError {
         "it has no room for the checkpoint's pages, which take capacity besides the VM's segments; \
          delete checkpoints, or move the VM to larger bricks"
     )]
-    FullOfCheckpoints,
+    NoRoomForCheckpoint,
     #[error("the VM has {0} checkpoints and ancestors there, which is the most; delete some")]
     TooDeep(usize),
     #[error("the checkpoint has been deleted; remove its file with `brickvm checkpoint delete`")]

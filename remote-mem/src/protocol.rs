@@ -90,8 +90,9 @@ pub(crate) enum AdminRequest {
     Return { lease: LeaseId, key: Key, epoch: Epoch, segments: Vec<SegmentId> },
     /// Frees an orphaned lease or a checkpoint, at an operator's request.
     Reclaim { lease: LeaseId },
-    /// Turns the connection into one for requests about a checkpoint.
-    Checkpoint { brick: BrickId, id: CheckpointId, key: Key },
+    /// Turns the connection into one for requests about a checkpoint. The brick lists a new one
+    /// under `name`.
+    Checkpoint { brick: BrickId, id: CheckpointId, key: Key, name: String },
     /// Bids for a new term of a lineage. If the bid wins, the leases of all earlier terms end.
     Fence(Lineage),
 }

@@ -177,12 +177,16 @@ impl Backends {
         self.drives.iter().for_each(|(_, backend)| backend.in_flight.abandon());
     }
 
+    pub(crate) fn lock_disks(&self) -> Result<()> {
+        self.drives
+            .iter()
+            .try_for_each(|(id, backend)| backend.disk().lock().map_err(Error::device("drive", id)))
+    }
+
     /// Locks the disks, and takes over the path of the vsock socket. Fails if another process has a
     /// disk locked.
     pub(crate) fn acquire(&self) -> Result<()> {
-        for (id, backend) in &self.drives {
-            backend.disk().lock().map_err(Error::device("drive", id))?;
-        }
+        self.lock_disks()?;
         if let Some(vsock) = &self.vsock {
             vsock.take_path()?;
         }

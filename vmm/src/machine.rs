@@ -33,9 +33,15 @@ pub(crate) struct Manifest {
 }
 
 impl Manifest {
-    /// Returns the manifest of a machine whose disks may have any size, and that has no plugged RAM.
-    pub(crate) fn without_disk_sizes(config: VmConfig, cpu: CpuModel) -> Self {
-        Self { config, cpu, disk_sizes: Vec::new(), plugged: Vec::new() }
+    /// Returns the manifest of a like machine that disturbs nobody: it has local RAM, none of it
+    /// plugged, and only the read-only drives.
+    pub(crate) fn for_rehearsal(&self) -> Self {
+        let mut config = VmConfig { remote_memory: None, ..self.config.clone() };
+        let sizes = config.ordered_drives().zip(&self.disk_sizes);
+        let disk_sizes =
+            sizes.filter(|(drive, _)| drive.read_only).map(|(_, size)| *size).collect();
+        config.drives.retain(|drive| drive.read_only);
+        Self { config, cpu: self.cpu.clone(), disk_sizes, plugged: Vec::new() }
     }
 }
 
@@ -65,6 +71,8 @@ pub(crate) struct Machine {
     cpu: CpuModel,
     msrs: MsrList,
     running: AtomicBool,
+    /// Like `running`, but stays set during [`Self::while_paused`].
+    appears_running: AtomicBool,
     /// Held while the machine pauses or resumes.
     run_state_lock: Mutex<()>,
     observers: Observers,
@@ -154,6 +162,7 @@ impl Machine {
             cpu,
             msrs,
             running,
+            appears_running: false.into(),
             run_state_lock: Mutex::default(),
             observers: host.observers.clone(),
             reset_state: None,
@@ -194,9 +203,11 @@ impl Machine {
 
     /// Calls `change` with the machine paused, without notifying the observers of the pause.
     pub(crate) fn while_paused<T>(&self, change: impl FnOnce() -> Result<T>) -> Result<T> {
-        let was_running = self.pause_silently();
+        let was_running = self.stop();
         let result = change();
-        self.acquire_and_run_silently(was_running).and(result)
+        let resumed = self.acquire_and_run_silently(was_running);
+        self.appears_running.store(self.is_running(), Ordering::SeqCst);
+        resumed.and(result)
     }
 
     pub(crate) fn manifest(&self, config: VmConfig) -> Manifest {
@@ -213,6 +224,11 @@ impl Machine {
         self.running.load(Ordering::SeqCst)
     }
 
+    /// Returns whether the machine runs, or is paused only for a moment.
+    pub(crate) fn appears_running(&self) -> bool {
+        self.appears_running.load(Ordering::SeqCst)
+    }
+
     /// Takes over the back ends, which locks the disks. If `run` is set, it also resumes the machine.
     pub(crate) fn acquire_and_run(&self, run: bool) -> Result<()> {
         if self.acquire_and_run_silently(run)? {
@@ -226,8 +242,10 @@ impl Machine {
     fn acquire_and_run_silently(&self, run: bool) -> Result<bool> {
         let _guard = self.run_state_lock.lock();
         self.backends.acquire()?;
+        self.checkpoints.mark_disks(self);
         let resumes = run && !self.running.swap(true, Ordering::SeqCst);
         if resumes {
+            self.appears_running.store(true, Ordering::SeqCst);
             // Keeps the guest from taking the pause for a lock-up. It fails if there is no kvmclock.
             self.vcpus.lock().iter().for_each(|vcpu| _ = vcpu.fd.kvmclock_ctrl());
             self.board.resume();
@@ -251,6 +269,13 @@ impl Machine {
 
     /// Like [`Self::pause`], but does not notify the observers.
     fn pause_silently(&self) -> bool {
+        let was_running = self.stop();
+        self.appears_running.store(false, Ordering::SeqCst);
+        was_running
+    }
+
+    /// Stops the vCPUs and the devices. Returns whether they were running.
+    fn stop(&self) -> bool {
         let _guard = self.run_state_lock.lock();
         let was_running = self.is_running();
         if was_running {
@@ -263,11 +288,10 @@ impl Machine {
 
     /// Gives the machine's segments back and closes its disks. It cannot run afterwards.
     pub(crate) fn release(&self) {
-        let has_ended = self.ram.is_owned() && !self.is_taken_over();
-        self.backends.close(|| self.release_ram());
-        if has_ended {
-            self.checkpoints.remove_clone_folder();
+        if self.ram.is_owned() && !self.is_taken_over() {
+            self.checkpoints.end(self);
         }
+        self.backends.close(|| self.release_ram());
     }
 
     /// Returns whether another VMM has taken the VM over from one of its checkpoints.

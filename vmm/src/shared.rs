@@ -102,9 +102,18 @@ impl Shared {
         if self.machine().is_ok() { Err(Error::Started) } else { Ok(operation) }
     }
 
-    /// Waits for the operation lock without a timeout. Gives up the wait when the VMM is to quit.
-    pub(crate) fn lock_unless_quitting(self: &Arc<Self>) -> Option<OperationLock> {
-        self.acquire("a reboot", Duration::MAX, |state| state.quitting).ok()
+    /// Waits for the operation lock without a timeout. Gives up the wait when the VMM is to quit, or
+    /// its VM has been taken over, because the lock's holder may then wait for a page for ever.
+    pub(crate) fn lock_unless_ending(self: &Arc<Self>) -> Option<OperationLock> {
+        let is_ending: fn(&State) -> bool = |state| {
+            state.quitting || state.machine.as_ref().is_some_and(|machine| machine.is_taken_over())
+        };
+        loop {
+            let operation = self.acquire("a reboot", LOCK_TIMEOUT, is_ending).ok();
+            if operation.is_some() || is_ending(&self.state.lock()) {
+                return operation;
+            }
+        }
     }
 
     /// Waits for the operation lock until no command wants it, so that work that is always due starves

@@ -93,6 +93,16 @@ pub(super) fn translate(frame: &mut [u8], old: Mac, new: Mac) {
     }
 }
 
+/// Prepares a `frame` from the network for a driver that takes `driver_mac` for the NIC's address,
+/// which is `mac`. Returns false if the frame is for `driver_mac`: that is the address of the clone's
+/// parent, but the guest would take the frame for its own.
+pub(super) fn translate_received(frame: &mut [u8], mac: Mac, driver_mac: Mac) -> bool {
+    let destination = frame.get(Tap::VNET_HEADER_SIZE + DESTINATION..);
+    let is_for_parent = destination.is_some_and(|bytes| bytes.starts_with(&driver_mac));
+    translate(frame, mac, driver_mac);
+    !is_for_parent
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -134,6 +144,15 @@ mod tests {
                 translate(&mut build(OLD)[..length], OLD, NEW);
             }
         }
+    }
+
+    #[test]
+    fn a_clone_receives_its_own_frames_and_not_its_parent_s() {
+        let to = |mac: Mac| [&[0; Tap::VNET_HEADER_SIZE][..], &mac, &PEER, &[8, 0]].concat();
+        let mut own = to(NEW);
+        assert!(translate_received(&mut own, NEW, OLD) && own == to(OLD));
+        assert!(translate_received(&mut to([0xff; 6]), NEW, OLD));
+        assert!(!translate_received(&mut to(OLD), NEW, OLD));
     }
 
     #[test]

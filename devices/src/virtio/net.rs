@@ -78,12 +78,11 @@ impl Net {
         // Sets `num_buffers`, the header's last field, which the tap leaves alone.
         self.buffer[Tap::VNET_HEADER_SIZE - 2..Tap::VNET_HEADER_SIZE]
             .copy_from_slice(&1_u16.to_le_bytes());
-        if self.driver_mac != self.mac {
-            mac_translation::translate(
-                &mut self.buffer[..size.min(MAX_FRAME_SIZE)],
-                self.mac,
-                self.driver_mac,
-            );
+        let frame = &mut self.buffer[..size.min(MAX_FRAME_SIZE)];
+        if self.driver_mac != self.mac
+            && !mac_translation::translate_received(frame, self.mac, self.driver_mac)
+        {
+            return Ok(0);
         }
         // A frame that does not fit is dropped, and the buffer goes back empty.
         let frame = self.buffer.get(..size).filter(|_| size <= output.available_bytes());

@@ -88,6 +88,17 @@ impl PacketBuffer {
         self.state.lock().frames.len()
     }
 
+    /// Returns copies of the oldest held frames, of up to `max_bytes` in all.
+    pub fn oldest_frames(&self, mut max_bytes: usize) -> Vec<Vec<u8>> {
+        let mut fits = |frame: &&Vec<u8>| {
+            max_bytes
+                .checked_sub(frame.len() + FRAME_OVERHEAD)
+                .map(|rest| max_bytes = rest)
+                .is_some()
+        };
+        self.state.lock().frames.iter().take_while(&mut fits).cloned().collect()
+    }
+
     pub(super) fn is_holding(&self) -> bool {
         self.state.lock().on_held.is_some()
     }
@@ -97,7 +108,7 @@ impl PacketBuffer {
     }
 
     /// Sends or holds one frame.
-    pub(super) fn send(&self, frame: &[u8]) {
+    pub fn send(&self, frame: &[u8]) {
         let state = &mut *self.state.lock();
         let Some(on_held) = &state.on_held else { return self.tap.send(frame) };
         state.bytes += frame.len() + FRAME_OVERHEAD;
@@ -127,6 +138,8 @@ mod tests {
         let mark = buffer.mark();
         buffer.send(&[3]);
         assert_eq!(on_wire(), [1]);
+        assert_eq!(buffer.oldest_frames(2 * FRAME_OVERHEAD + 1), [[2]]);
+        assert_eq!(buffer.oldest_frames(usize::MAX), [[2], [3]]);
         buffer.release(mark);
         buffer.release(mark);
         assert_eq!((on_wire(), buffer.held()), (vec![2], 1));

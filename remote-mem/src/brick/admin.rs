@@ -23,7 +23,7 @@ use crate::sys::verbs::{ProtectionDomain, QueuePair, QueuePairAddress};
 use crate::{BrickError, Channel, Epoch, RdmaError, SEGMENT_SIZE};
 
 /// The longest name of a lease or a checkpoint, in bytes.
-pub(super) const MAX_NAME_LEN: usize = 128;
+const MAX_NAME_LEN: usize = 128;
 
 /// Serves one connection until it ends. `url` is that of the listener that has accepted it.
 pub(super) fn serve(ledger: &Ledger, stream: Stream, url: &Endpoint) {
@@ -115,9 +115,12 @@ impl AdminHandler<'_> {
             AdminRequest::Reclaim { lease } => {
                 ledger.reclaim_for_operator(lease).map(|()| AdminReply::Done)
             }
-            AdminRequest::Checkpoint { id, key, .. } => {
+            AdminRequest::Checkpoint { name, .. } if name.len() > MAX_NAME_LEN => {
+                Err(BrickError::Invalid)
+            }
+            AdminRequest::Checkpoint { id, key, name, .. } => {
                 self.send_reply(&AdminReply::Done, None)?;
-                return CheckpointSession::new(ledger, stream, id, key).run();
+                return CheckpointSession::new(ledger, stream, id, key, name).run();
             }
             AdminRequest::Fence(lineage) => ledger.fence(&lineage).map(|()| AdminReply::Done),
             AdminRequest::Map { .. } if !self.is_local() => {

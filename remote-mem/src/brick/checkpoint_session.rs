@@ -9,9 +9,8 @@ use std::time::Duration;
 
 use net::{Permission, Stream, WireError};
 
-use super::admin::MAX_NAME_LEN;
 use super::checkpoint::{Generations, SegmentLayers};
-use super::layer::{Changes, Layer, Level, SEGMENT_EXTENTS, all_extents};
+use super::layer::{Changes, Layer, Level, MergeCost, SEGMENT_EXTENTS, all_extents};
 use super::lease::BrickLease;
 use super::ledger::Ledger;
 use super::memory::create_memfd;
@@ -56,13 +55,20 @@ pub(super) struct CheckpointSession<'a> {
     stream: &'a Stream,
     id: CheckpointId,
     key: Key,
+    name: String,
     draft: Draft,
     held: Generations,
 }
 
 impl<'a> CheckpointSession<'a> {
-    pub(super) fn new(ledger: &'a Ledger, stream: &'a Stream, id: CheckpointId, key: Key) -> Self {
-        Self { ledger, stream, id, key, draft: Draft::default(), held: Generations::new() }
+    pub(super) fn new(
+        ledger: &'a Ledger,
+        stream: &'a Stream,
+        id: CheckpointId,
+        key: Key,
+        name: String,
+    ) -> Self {
+        Self { ledger, stream, id, key, name, draft: Draft::default(), held: Generations::new() }
     }
 
     /// Serves requests until the connection ends, and returns the error that has ended it.
@@ -97,9 +103,15 @@ impl<'a> CheckpointSession<'a> {
                 drop(pruned);
                 let checkpoint = self.ledger.open_checkpoint(self.id, &self.key).ok().flatten();
                 let generations = checkpoint.iter().flat_map(|found| found.generations.values());
-                self.ledger.merge_generations(generations);
+                self.ledger.merge_generations(generations, MergeCost::Small);
             }
         }
+    }
+
+    /// Fails unless the client may take the brick's capacity.
+    fn check_may_store(&self) -> Result<(), BrickError> {
+        self.ledger.check_takes_checkpoints()?;
+        self.stream.authorize(Permission::Borrow(holder(&self.name))).map_err(BrickError::Other)
     }
 
     fn seal(&mut self, source: &OwnedSegments) -> Reply {
@@ -107,10 +119,15 @@ impl<'a> CheckpointSession<'a> {
         if indices.iter().any(|index| *index >= MAX_SEGMENTS) {
             return Err(BrickError::Invalid);
         }
-        self.ledger.check_takes_checkpoints()?;
+        self.check_may_store()?;
         let _change = self.ledger.begin_change()?;
         let lease = self.ledger.open(source.lease, &source.key)?;
-        let layers = lease.seal(source.epoch, &ids, |pages| self.ledger.charge(pages))?;
+        let layers = lease.seal(
+            source.epoch,
+            &ids,
+            |pages| self.ledger.charge(pages),
+            |pages| self.ledger.charge_for_copy(pages),
+        )?;
         self.draft.sealed.extend(indices.into_iter().zip(layers));
         self.draft.source = Some(lease);
         Ok(CheckpointReply::Done)
@@ -121,7 +138,7 @@ impl<'a> CheckpointSession<'a> {
         if index >= MAX_SEGMENTS || pages.len() != mask.count() * PAGE_SIZE {
             return Err(BrickError::Invalid);
         }
-        self.ledger.check_takes_checkpoints()?;
+        self.check_may_store()?;
         if self.ledger.is_stopping.load(Ordering::SeqCst) {
             return Err(BrickError::Stopping);
         }
@@ -130,21 +147,19 @@ impl<'a> CheckpointSession<'a> {
             sealed.entry(index).or_default();
             return Ok(CheckpointReply::Done);
         }
-        if !self.ledger.has_ram_for(pages.len()) {
-            return Err(BrickError::Other("its host is out of memory".into()));
-        }
+        let known = written.get(&index).map(|level| level.pages.get(extent).written);
+        let added = mask & !known.unwrap_or_default();
+        let charge = self.ledger.charge_for_copy(added.count())?;
         let level = match written.entry(index) {
             Entry::Occupied(level) => level.into_mut(),
             Entry::Vacant(entry) => {
                 let memfd =
                     file.clone().map_or_else(create_memfd, Ok).map_err(BrickError::mapping)?;
                 let slab = Slab::append(file.insert(memfd)).map_err(BrickError::mapping)?;
-                slab.add_charge(self.ledger.charge(0)?);
                 entry.insert(Level::new(slab, None))
             }
         };
-        let added = mask & !level.pages.get(extent).written;
-        level.slab.add_charge(self.ledger.charge(added.count())?);
+        level.slab.add_charge(charge);
         level.pages.apply(extent, Changes { written: mask, ..Changes::default() });
         for bytes in mask.runs().map(|run| byte_range(extent, run)) {
             if added == PageMask::FULL {
@@ -159,19 +174,24 @@ impl<'a> CheckpointSession<'a> {
     fn publish(&mut self, publication: Publication) -> Reply {
         let Draft { mut sealed, source, written, .. } = std::mem::take(&mut self.draft);
         sealed.extend(written.into_iter().map(|(index, level)| (index, Some(Layer::new(level)))));
-        if sealed.is_empty()
-            || publication.name.len() > MAX_NAME_LEN
-            || publication.record.len() > MAX_RECORD_SIZE
-        {
+        // A segment may have left the brick since it was first sealed.
+        sealed.retain(|index, _| publication.segments.binary_search(index).is_ok());
+        if sealed.is_empty() || publication.record.len() > MAX_RECORD_SIZE {
             return Err(BrickError::Invalid);
         }
-        let permission = Permission::Borrow(holder(&publication.name));
-        self.stream.authorize(permission).map_err(BrickError::Other)?;
-        self.ledger.publish(self.id, &self.key, publication, &sealed, source.as_deref())?;
+        self.ledger.publish(
+            self.id,
+            &self.key,
+            &self.name,
+            publication,
+            &sealed,
+            source.as_deref(),
+        )?;
         Ok(CheckpointReply::Done)
     }
 
     fn hold(&mut self) -> Reply {
+        // A brick that is restarting refuses, so that the client asks its successor.
         drop(self.ledger.begin_change()?);
         let checkpoint = self.ledger.open_checkpoint(self.id, &self.key)?;
         let term = checkpoint.as_ref().map(|checkpoint| checkpoint.lineage.term);

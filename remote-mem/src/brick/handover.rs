@@ -22,7 +22,7 @@ use crate::protocol::PROTOCOL;
 use crate::{CheckpointId, Epoch, Error, LeaseId, Result, sys};
 
 /// The version of the ledger's format. A field that has a default can be added within one.
-const LEDGER_VERSION: u32 = 1;
+const LEDGER_VERSION: u32 = 2;
 /// The name of the ledger's memfd, by which the successor finds it.
 const LEDGER_NAME: &str = "brickvm-ledger";
 
@@ -45,13 +45,9 @@ pub(super) struct SavedLedger {
     pub(super) grants: Option<BTreeMap<String, usize>>,
     pub(super) memo: String,
     pub(super) endpoints: Vec<Endpoint>,
-    #[serde(rename = "store")]
     pub(super) memory_file: Option<FileId>,
-    #[serde(rename = "loans")]
     pub(super) leases: BTreeMap<LeaseId, SavedLease>,
-    #[serde(default)]
     pub(super) layers: Vec<SavedLayer>,
-    #[serde(default)]
     pub(super) checkpoints: BTreeMap<CheckpointId, SavedCheckpoint>,
 }
 
@@ -67,13 +63,9 @@ pub(super) struct SavedLease {
     pub(super) file: FileId,
     /// Each segment's byte offset in `file`.
     pub(super) segments: BTreeMap<SegmentId, u64>,
-    #[serde(default)]
     pub(super) tops: BTreeMap<SegmentId, SavedTop>,
-    #[serde(default)]
     pub(super) lineage: Option<Lineage>,
-    #[serde(default)]
     pub(super) is_layered: bool,
-    #[serde(default)]
     pub(super) is_mapped: bool,
 }
 

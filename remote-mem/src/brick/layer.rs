@@ -1,6 +1,6 @@
 //! Copy-on-write layers, by which checkpoints and leases share the pages of a segment.
 //!
-//! A segment of a lease is a writable [`Level`] on top of a chain of sealed [`Layer`]s, and a page
+//! A segment of a lease is a writable [`Level`], its *top*, above a chain of sealed [`Layer`]s, and a page
 //! comes from the highest one that has it. A checkpoint refers to a layer too, so the layers form a
 //! tree, as a qcow2 image's backing files do. A layer is freed with its last reference.
 //!
@@ -40,6 +40,7 @@ pub(super) struct Changes {
 }
 
 impl Changes {
+    /// Returns the pages that have changed in either way.
     pub(super) fn all(self) -> PageMask {
         self.written | self.zeroed
     }
@@ -128,6 +129,14 @@ impl Level {
     }
 }
 
+/// How much a merge may copy.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum MergeCost {
+    /// No more than the upper layer has, for a caller that a client waits for.
+    Small,
+    Any,
+}
+
 /// A sealed level.
 pub(super) struct Layer {
     /// Only a merge changes this. It is locked before the layers below it.
@@ -140,6 +149,19 @@ impl Layer {
     /// Seals `level`, whose slab must have been charged for its pages.
     pub(super) fn new(level: Level) -> Arc<Self> {
         Arc::new(Self { level: level.into(), merge_lock: Mutex::default() })
+    }
+
+    /// Frees the pages of the layer's slab that it is not charged for. While the slab was a lease's
+    /// top, a write may have overtaken a discard. With nothing below, a read allocated pages too.
+    pub(super) fn free_stray_pages(&self, was_bottom: bool) {
+        let _no_merge = self.merge_lock.lock();
+        let level = self.level.read();
+        for extent in all_extents() {
+            let Changes { written, zeroed } = level.pages.get(extent);
+            for run in if was_bottom { !written } else { zeroed }.runs() {
+                level.slab.free(byte_range(extent, run));
+            }
+        }
     }
 
     /// Returns the pages of `extent` that are not zeros.
@@ -166,10 +188,14 @@ impl Layer {
 
     /// Merges all that can be merged in the chain from this layer down. `has_ram_for` is asked for
     /// the bytes that a merge needs while it runs.
-    pub(super) fn merge_chain(self: &Arc<Self>, has_ram_for: &impl Fn(usize) -> bool) {
+    pub(super) fn merge_chain(
+        self: &Arc<Self>,
+        cost: MergeCost,
+        has_ram_for: &impl Fn(usize) -> bool,
+    ) {
         let mut next = Some(self.clone());
         while let Some(layer) = next {
-            while layer.merge_below(has_ram_for) {}
+            while layer.merge_below(cost, has_ram_for) {}
             next = layer.level.read().below.clone();
         }
     }
@@ -177,7 +203,7 @@ impl Layer {
     /// Merges the layer below into this one, if it is unshared. Returns whether it has done so.
     ///
     /// Pages are copied only to places that no reader looks at, so reads go on meanwhile.
-    fn merge_below(&self, has_ram_for: &impl Fn(usize) -> bool) -> bool {
+    fn merge_below(&self, cost: MergeCost, has_ram_for: &impl Fn(usize) -> bool) -> bool {
         let Some(_upper_guard) = self.merge_lock.try_lock() else { return false };
         let Some(below) = self.level.read().unshared_below().cloned() else { return false };
         let Some(_lower_guard) = below.merge_lock.try_lock() else { return false };
@@ -189,10 +215,12 @@ impl Layer {
         let inherited = Vec::from_iter(merged.pages.iter().map(visible));
         let inherited_pages: usize = inherited.iter().map(|(_, mask)| mask.count()).sum();
         let own_pages = upper.pages.written_pages();
-        // Another lease's former owner may have a descriptor of its file, so nothing is copied there.
+        // Pages never move down into another lease's file. Its owner may have a descriptor of that
+        // file, and could read this lease's writes.
         let moves_down =
             own_pages < inherited_pages && Arc::ptr_eq(&upper.slab.file, &merged.slab.file);
-        if !has_ram_for(PAGE_SIZE * if moves_down { own_pages } else { inherited_pages }) {
+        let copied = if moves_down { own_pages } else { inherited_pages };
+        if (cost == MergeCost::Small && copied > own_pages) || !has_ram_for(copied * PAGE_SIZE) {
             return false;
         }
         if moves_down {

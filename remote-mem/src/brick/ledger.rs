@@ -200,14 +200,14 @@ impl Ledger {
 
     /// Frees each layer's RAM with the layer from now on. Call this once no predecessor can need it.
     pub(super) fn start_freeing_layers(&self) {
-        self.accounts.lock().sealed.is_freeing.store(true, Ordering::SeqCst);
+        self.accounts.lock().sealed.frees_dropped_layers.store(true, Ordering::SeqCst);
     }
 
     /// Waits for the changes in progress, forbids all later ones, and returns the leases with their
     /// memory. `endpoints` tell the successor where to listen.
     pub(super) fn hand_over(&self, endpoints: Vec<Endpoint>) -> io::Result<BrickHandover> {
         *self.is_handed_over.write() = true;
-        self.accounts.lock().sealed.is_freeing.store(false, Ordering::SeqCst);
+        self.accounts.lock().sealed.frees_dropped_layers.store(false, Ordering::SeqCst);
         let mut layers = LayerSaver::default();
         let mut checkpoints = BTreeMap::new();
         for (id, checkpoint) in self.checkpoints() {

@@ -116,6 +116,12 @@ impl Brick {
         Ok(Self { ledger, listeners })
     }
 
+    /// Returns the file that has the memory of lease `id`.
+    #[cfg(test)]
+    pub(crate) fn lease_file(&self, id: crate::LeaseId) -> Arc<std::fs::File> {
+        self.ledger.leases()[&id].with_memory(|memory| memory.file().clone())
+    }
+
     /// Returns the URLs at which the brick listens.
     pub fn endpoints(&self) -> impl Iterator<Item = &Endpoint> {
         self.listeners.iter().map(Listener::endpoint)

@@ -5,40 +5,50 @@
 
 use std::sync::Arc;
 
-use super::layer::{Layer, MAX_DEPTH, all_extents};
+use super::layer::{Layer, MAX_DEPTH, MergeCost, all_extents};
 use super::lease::BrickLease;
 use super::memory::LeaseMemory;
 use super::segment::{Absorbed, Segment, copy_to_layer};
 use super::slab::Charge;
 use crate::extent::{EXTENT_SIZE, PageMask};
 use crate::identity::SegmentId;
-use crate::{BrickError, Epoch};
+use crate::{BrickError, Epoch, SEGMENT_SIZE};
 
 fn segment_mut(memory: &mut LeaseMemory, id: SegmentId) -> Result<&mut Segment, BrickError> {
     memory.segments.get_mut(&id).ok_or(BrickError::Invalid)
 }
 
+/// Fails if sealing `segment` would give it too many layers.
+fn check_depth(segment: &mut Segment) -> Result<(), BrickError> {
+    let top = segment.top.get_mut();
+    if !top.pages.is_empty() && top.depth() >= MAX_DEPTH {
+        return Err(BrickError::TooDeep(MAX_DEPTH));
+    }
+    Ok(())
+}
+
 impl BrickLease {
     /// Seals the segments `ids`, and returns the layer that has each one's present contents, or
-    /// `None` for one that has never been written. `charge` is asked for room for the sealed pages.
+    /// `None` for one that has never been written. `charge` is asked for room for the pages that are
+    /// sealed in place, and `charge_for_copy` for the others.
     pub(super) fn seal(
         &self,
         epoch: Epoch,
         ids: &[SegmentId],
         charge: impl Fn(usize) -> Result<Charge, BrickError>,
+        charge_for_copy: impl Fn(usize) -> Result<Charge, BrickError>,
     ) -> Result<Vec<Option<Arc<Layer>>>, BrickError> {
         let _resize = self.resize_lock.lock();
-        let flat = self.with_memory_as_owner(epoch, |memory| {
-            let (mut pages, mut flat) = (0, Vec::new());
+        let (mut flat, mut sealed) = (Vec::new(), Vec::new());
+        let result = self.with_memory_as_owner(epoch, |memory| {
+            let mut pages = 0;
             for &id in ids {
                 let segment = segment_mut(memory, id)?;
-                let top = segment.top.get_mut();
-                if !top.pages.is_empty() && top.depth() >= MAX_DEPTH {
-                    return Err(BrickError::TooDeep(MAX_DEPTH));
-                } else if segment.is_flat {
+                if segment.is_flat {
                     flat.push(id);
                 } else {
-                    pages += top.pages.written_pages();
+                    check_depth(segment)?;
+                    pages += segment.top.get_mut().pages.written_pages();
                 }
             }
             let mut charge = charge(pages)?;
@@ -46,13 +56,19 @@ impl BrickLease {
             for &id in ids {
                 let segment = segment_mut(memory, id)?;
                 if !segment.is_flat {
-                    segment.seal_in_place(&mut charge).map_err(BrickError::mapping)?;
+                    let was_bottom = !segment.needs_layers();
+                    let layer = segment.seal_in_place(&mut charge).map_err(BrickError::mapping)?;
+                    sealed.extend(layer.map(|layer| (layer, was_bottom)));
                 }
             }
-            Ok(flat)
-        })??;
+            Ok::<_, BrickError>(())
+        });
+        for (layer, was_bottom) in sealed {
+            layer.free_stray_pages(was_bottom);
+        }
+        result??;
         for id in flat {
-            self.seal_by_copying(id, &charge)?;
+            self.seal_by_copying(id, &charge_for_copy)?;
         }
         let below = |memory: &mut LeaseMemory, id| {
             segment_mut(memory, id).map(|segment| segment.top.get_mut().below.clone())
@@ -67,8 +83,11 @@ impl BrickLease {
         id: SegmentId,
         charge: impl Fn(usize) -> Result<Charge, BrickError>,
     ) -> Result<(), BrickError> {
-        let changes =
-            self.with_memory_mut(|memory| segment_mut(memory, id).map(Segment::take_changes));
+        let changes = self.with_memory_mut(|memory| {
+            memory.begin_layer_change()?;
+            let segment = segment_mut(memory, id)?;
+            check_depth(segment).map(|()| segment.take_changes())
+        });
         let Some(changes) = changes? else { return Ok(()) };
         let layer = copy_to_layer(&changes, charge);
         self.with_memory_mut(|memory| {
@@ -94,6 +113,10 @@ impl BrickLease {
             if top.below.is_some() || !top.pages.is_empty() {
                 return Err(BrickError::Invalid);
             }
+            if !segment.is_flat {
+                // Reads may have allocated pages, which no later layer would be charged for.
+                top.slab.free(0..SEGMENT_SIZE);
+            }
             top.below = Some(layer.clone());
             Ok(segment.is_flat.then(|| top.slab.clone()))
         })??;
@@ -118,7 +141,7 @@ impl BrickLease {
             Vec::from_iter(memory.segments.iter().filter_map(below))
         };
         for (id, below) in self.with_memory(layered) {
-            below.merge_chain(has_ram_for);
+            below.merge_chain(MergeCost::Any, has_ram_for);
             // The other reference is this function's.
             let is_unshared = Arc::strong_count(&below) == 2;
             drop(below);

@@ -131,17 +131,17 @@ impl Segment {
     }
 
     /// Makes the top of a segment that is not flat a layer, and starts a new one. The layer's pages
-    /// are taken from `charge`. Does nothing if the top has no changes.
-    pub(super) fn seal_in_place(&mut self, charge: &mut Charge) -> io::Result<()> {
+    /// are taken from `charge`. Returns the layer, or `None` if the top has no changes.
+    pub(super) fn seal_in_place(&mut self, charge: &mut Charge) -> io::Result<Option<Arc<Layer>>> {
         let top = self.top.get_mut();
-        if !top.pages.is_empty() {
-            let fresh = Level::new(Slab::append(&top.slab.file)?, None);
-            let sealed = std::mem::replace(top, fresh);
-            sealed.slab.add_charge(charge.split_off(sealed.pages.written_pages()));
-            top.below = Some(Layer::new(sealed));
-            self.collapsed = 0.into();
+        if top.pages.is_empty() {
+            return Ok(None);
         }
-        Ok(())
+        let fresh = Level::new(Slab::append(&top.slab.file)?, None);
+        let sealed = std::mem::replace(top, fresh);
+        sealed.slab.add_charge(charge.split_off(sealed.pages.written_pages()));
+        self.collapsed = 0.into();
+        Ok(Some(top.below.insert(Layer::new(sealed)).clone()))
     }
 
     /// Returns what must be copied to seal a flat segment, and forgets those changes. Returns `None`
@@ -150,7 +150,7 @@ impl Segment {
         let top = self.top.get_mut();
         let mut pages = std::mem::take(&mut top.pages);
         if top.below.is_none() {
-            // A client reports its writes by RDMA only once it takes checkpoints.
+            // A client starts to send `MARK` for its RDMA writes only just before its first seal.
             let everything = Changes { written: PageMask::FULL, ..Changes::default() };
             all_extents().for_each(|extent| pages.apply(extent, everything));
         }

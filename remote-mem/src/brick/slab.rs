@@ -1,10 +1,10 @@
 //! [`Slab`], the memory of one segment or one layer, and the accounting of the layers' pages.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::io;
 use std::ops::Range;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::{Arc, LazyLock};
 
 use nix::fcntl::{FallocateFlags, fallocate};
 use parking_lot::Mutex;
@@ -17,17 +17,25 @@ use crate::{PAGE_SIZE, SEGMENT_SIZE};
 
 pub(super) const PUNCH_HOLE: FallocateFlags =
     FallocateFlags::FALLOC_FL_PUNCH_HOLE.union(FallocateFlags::FALLOC_FL_KEEP_SIZE);
-/// The offset at which [`Slab::append`] starts. The place of a segment that has just been lent
-/// follows from its id, and is below this.
+/// The offset at which [`Slab::append`] starts. A segment that has just been lent is at its 32-bit
+/// id times its size, and so below this.
 const FIRST_APPENDED_OFFSET: u64 = (SEGMENT_SIZE as u64) << u32::BITS;
+
+/// The most layers on a brick. Each is a mapping, and half of Linux's limit on those is left for
+/// segments, threads and the heap.
+static MAX_LAYERS: LazyLock<usize> = LazyLock::new(|| {
+    let limit = fs::read_to_string("/proc/sys/vm/max_map_count").unwrap_or_default();
+    limit.trim().parse().unwrap_or(usize::from(u16::MAX)) / 2
+});
 
 /// Counts the pages that a brick holds for checkpoints. They take capacity like lent segments.
 #[derive(Default)]
 pub(super) struct SealedPages {
     pages: AtomicUsize,
+    layers: AtomicUsize,
     /// Whether a layer's RAM is freed with the layer. That is not so while another process of the
     /// brick may need it, before and after a handover.
-    pub(super) is_freeing: AtomicBool,
+    pub(super) frees_dropped_layers: AtomicBool,
 }
 
 impl SealedPages {
@@ -38,6 +46,10 @@ impl SealedPages {
     /// Returns the number of segments that the pages would take, with `more` of them.
     pub(super) fn segments_with(&self, more: usize) -> usize {
         self.count().saturating_add(more).div_ceil(SEGMENT_PAGES)
+    }
+
+    pub(super) fn has_most_layers(&self) -> bool {
+        self.layers.load(Ordering::SeqCst) >= *MAX_LAYERS
     }
 
     /// Counts `pages` more, until the result is dropped.
@@ -136,7 +148,10 @@ impl Slab {
     /// Makes the slab a layer's, and adds `more` to the pages that it is charged for.
     pub(super) fn add_charge(&self, mut more: Charge) {
         let mut charge = self.charge.lock();
-        more.pages += charge.take().map_or(0, |mut old| std::mem::take(&mut old.pages));
+        match &mut *charge {
+            Some(old) => more.pages += std::mem::take(&mut old.pages),
+            None => _ = more.account.layers.fetch_add(1, Ordering::SeqCst),
+        }
         *charge = Some(more);
     }
 
@@ -151,10 +166,10 @@ impl Slab {
 impl Drop for Slab {
     fn drop(&mut self) {
         // The RAM is freed first, so that the brick never holds more than its capacity.
-        if let Some(charge) = self.charge.get_mut().take()
-            && charge.account.is_freeing.load(Ordering::SeqCst)
-        {
+        let Some(charge) = self.charge.get_mut().take() else { return };
+        if charge.account.frees_dropped_layers.load(Ordering::SeqCst) {
             self.free(0..SEGMENT_SIZE);
         }
+        charge.account.layers.fetch_sub(1, Ordering::SeqCst);
     }
 }

@@ -3,7 +3,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::record::Record;
+use super::record::{Part, Record};
 use crate::identity::{BrickId, Generation};
 
 /// What has been learned of one brick.
@@ -50,6 +50,18 @@ fn is_unfinished(record: &Record, answers: &Answers) -> bool {
     })
 }
 
+/// Returns `records` without those `abandoned` generations that the bricks lack a part of.
+pub(super) fn without_abandoned(
+    records: &[Record],
+    abandoned: &[Generation],
+    answers: &Answers,
+) -> Vec<Record> {
+    let is_kept = |record: &&Record| {
+        !abandoned.contains(&record.generation) || missing_segments(record, answers) == 0
+    };
+    records.iter().filter(is_kept).cloned().collect()
+}
+
 /// Returns the generation to use among `records`, which are in ascending order. It is never older
 /// than the newest that its writer knew to be complete.
 pub(super) fn choose<'a>(records: &'a [Record], answers: &Answers) -> Result<&'a Record, Unusable> {
@@ -76,7 +88,18 @@ pub(super) fn choose<'a>(records: &'a [Record], answers: &Answers) -> Result<&'a
 /// Returns whether the owner of the lease could go on without the bricks that have answered. It
 /// could if the silent ones have a replica of every segment, because it would drop the others.
 pub(super) fn could_evade_fence(record: &Record, answers: &Answers) -> bool {
-    let is_silent = |brick| matches!(answers.get(brick), None | Some(Answer::Silent));
-    let silent = record.parts.iter().filter(|part| is_silent(&part.brick.id));
-    BTreeSet::from_iter(silent.flat_map(|part| &part.segments).copied()) == record.segments()
+    let is_silent = |brick: &BrickId| matches!(answers.get(brick), Some(Answer::Silent));
+    let is_listed = |brick: &BrickId| record.parts.iter().any(|part| part.brick.id == *brick);
+    let is_alive = |part: &Part| !matches!(answers.get(&part.brick.id), None | Some(Answer::Gone));
+    let (segments, parts) = (record.segments(), &record.parts);
+    let copies: usize = parts.iter().map(|part| part.segments.len()).sum();
+    // Where replicas were missing or have been lost, the owner may have built others on any brick.
+    let is_as_published = copies >= record.replicas * segments.len()
+        && parts.iter().all(is_alive)
+        && answers.keys().all(is_listed);
+    if !is_as_published {
+        return answers.keys().any(is_silent);
+    }
+    let silent = parts.iter().filter(|part| is_silent(&part.brick.id));
+    BTreeSet::from_iter(silent.flat_map(|part| &part.segments).copied()) == segments
 }

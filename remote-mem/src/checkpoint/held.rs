@@ -1,17 +1,17 @@
 //! [`HeldCheckpoint`]: finds a checkpoint's newest generation, and reads it, forks it, or fences the
 //! lease that it was taken of.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use net::Endpoint;
 use serde_bytes::ByteBuf;
 
-use super::choice::{Answer, Answers, Unusable, choose, could_evade_fence};
+use super::choice::{Answer, Answers, Unusable, choose, could_evade_fence, without_abandoned};
 use super::record::{Part, Record};
 use super::session::Session;
 use super::{BrickAddress, Checkpoint, in_parallel};
 use crate::extent::{Extent, PageMask};
-use crate::identity::Lineage;
+use crate::identity::{BrickId, Generation, Lineage};
 use crate::page::{MAX_PAGES, SEGMENT_PAGES, ZEROS};
 use crate::protocol::AdminRequest;
 use crate::protocol::checkpoint::{
@@ -46,8 +46,11 @@ pub struct CheckpointPlacement {
 }
 
 /// The right to run a VM from its checkpoint, which [`HeldCheckpoint::fence`] has won.
-#[derive(Clone, Copy, Debug)]
-pub struct Term(Lineage);
+#[derive(Clone, Debug)]
+pub struct Term {
+    lineage: Lineage,
+    fenced: BTreeSet<BrickId>,
+}
 
 /// A new lease that starts with the contents of a checkpoint.
 #[non_exhaustive]
@@ -67,10 +70,14 @@ pub struct HeldCheckpoint {
     pub(super) signed_record: ByteBuf,
     pub(super) holders: Vec<Holder>,
     answers: Answers,
+    /// The bricks that have answered, with or without the generation.
+    pub(super) answering: BTreeMap<BrickId, Endpoint>,
     /// The bricks that have not answered, each with the reason.
     pub(super) failures: Vec<(BrickAddress, Error)>,
     /// The latest term that any brick knows.
     pub(super) term: Epoch,
+    /// The later generations that some bricks have a part of, in ascending order.
+    pub(super) later: Vec<Generation>,
 }
 
 /// The answers of all bricks that a checkpoint or its records name.
@@ -134,7 +141,7 @@ impl Survey {
             };
             let own = record.segments();
             let segments = held.segments.iter().copied().filter(|index| own.contains(index));
-            let segments = std::collections::BTreeSet::from_iter(segments);
+            let segments = BTreeSet::from_iter(segments);
             generations.insert(held.generation, Vec::from_iter(segments));
             if self.records.iter().all(|known| known.generation != held.generation) {
                 self.records.push(record);
@@ -181,7 +188,9 @@ impl HeldCheckpoint {
         let mut attempts = 1..;
         let (survey, record) = loop {
             let survey = Survey::of(checkpoint, for_survey);
-            match choose(&survey.records, &survey.answers).cloned() {
+            let records =
+                without_abandoned(&survey.records, &checkpoint.abandoned, &survey.answers);
+            match choose(&records, &survey.answers).cloned() {
                 Ok(record) => break (survey, record),
                 Err(unusable)
                     if attempts.next() == Some(OPEN_ATTEMPTS)
@@ -195,9 +204,16 @@ impl HeldCheckpoint {
                 Err(_) => {}
             }
         };
-        let Survey { replies, failures, answers, .. } = survey;
+        let Survey { replies, failures, answers, records } = survey;
+        let later = records
+            .iter()
+            .map(|other| other.generation)
+            .filter(|other| *other > record.generation)
+            .collect();
         let terms = replies.iter().filter_map(|(_, holding)| holding.term);
         let term = terms.fold(record.lineage.term, Epoch::after_bid);
+        let answering = replies.iter().map(|(session, _)| session.brick.clone());
+        let answering = answering.map(|brick| (brick.id, brick.url)).collect();
         let (mut holders, mut signed_record) = (Vec::new(), ByteBuf::new());
         for (session, Holding { generations, is_stopping, .. }) in replies {
             let Some(Answer::Holds(genuine)) = answers.get(&session.brick.id) else { continue };
@@ -208,7 +224,18 @@ impl HeldCheckpoint {
             holders.push(Holder { session, segments, is_stopping });
         }
         let (checkpoint, settings) = (checkpoint.clone(), settings.clone());
-        Ok(Self { checkpoint, settings, record, signed_record, holders, answers, failures, term })
+        Ok(Self {
+            checkpoint,
+            settings,
+            record,
+            signed_record,
+            holders,
+            answers,
+            answering,
+            failures,
+            term,
+            later,
+        })
     }
 
     /// Returns what the writer has stored with the generation.
@@ -330,40 +357,66 @@ impl HeldCheckpoint {
     /// Ends every lease of the checkpoint's lineage on the bricks that answer, and frees it. Of
     /// several callers at once, only one succeeds.
     ///
-    /// The lease's owner may have published one more generation first, so open the checkpoint again
-    /// before it is forked.
+    /// The lease's owner may have published one more generation first. So open the checkpoint again,
+    /// until [`Self::extend_fence`] finds nothing to do, before it is forked.
     pub fn fence(&self) -> Result<Term> {
         let lineage = Lineage { term: self.term.successor(), ..self.record.lineage };
+        let mut term = Term { lineage, fenced: BTreeSet::new() };
+        self.extend_fence(&mut term).map(|_| term)
+    }
+
+    /// Fences the bricks that have answered here but were silent to the fence of `term`, and returns
+    /// whether there are any. The owner could publish to those after they had answered.
+    pub fn extend_fence(&self, term: &mut Term) -> Result<bool> {
+        if self.answering.keys().all(|id| term.fenced.contains(id)) {
+            return Ok(false);
+        }
+        self.confirm(term)?;
+        term.fenced.extend(self.answering.keys());
+        Ok(true)
+    }
+
+    /// Repeats the fence of a take-over. Fails if another has begun since.
+    pub fn confirm(&self, term: &Term) -> Result<()> {
         let fence = |url: &Endpoint, settings: &LeaseSettings| {
-            settings.client(url).request(&AdminRequest::Fence(lineage)).map(drop)
+            settings.client(url).request(&AdminRequest::Fence(term.lineage)).map(drop)
         };
         // All callers go in the same order, so the loser stops before it has fenced the winner.
-        let named = self.record.parts.iter().map(|part| &part.brick).chain(&self.checkpoint.bricks);
-        let named =
-            BTreeMap::from_iter(named.chain(self.holders()).map(|brick| (brick.id, &brick.url)));
-        for (id, url) in &named {
-            if matches!(self.answers.get(id), Some(Answer::Holds(_))) {
-                fence(url, &self.settings)?;
-            }
-        }
+        self.answering.values().try_for_each(|url| fence(url, &self.settings))?;
         // The owner may have begun to use a spare since.
-        let spares =
-            self.checkpoint.wanted.iter().filter(|url| named.values().all(|known| known != url));
+        let failed = self.failures.iter().map(|(brick, _)| &brick.url);
+        let asked = Vec::from_iter(self.answering.values().chain(failed));
+        let spares = self.checkpoint.wanted.iter().filter(|url| !asked.contains(url));
         in_parallel(&Vec::from_iter(spares), |url| {
             drop(fence(url, &self.settings.with_short_timeout()))
         });
-        Ok(Term(lineage))
+        Ok(())
+    }
+
+    /// Returns the holders on which a fork must be. One that is stopping is left out if it can be.
+    fn needed_holders(&self) -> impl Iterator<Item = &Holder> {
+        let is_elsewhere = |index: &usize| self.holders_of(*index).any(|other| !other.is_stopping);
+        self.holders
+            .iter()
+            .filter(move |holder| !holder.is_stopping || !holder.segments.iter().all(is_elsewhere))
+    }
+
+    /// Fails if [`Self::fork`] would need a brick that lends no more.
+    pub fn check_forkable(&self) -> Result<()> {
+        let Some(stopping) = self.needed_holders().find(|holder| holder.is_stopping) else {
+            return Ok(());
+        };
+        Err(Error::Checkpoint(format!(
+            "a part of it is only on {}, which is stopping; move it with `brickvm checkpoint repair`",
+            stopping.session.brick.url
+        )))
     }
 
     /// Reserves a new lease with the generation's contents, on the bricks that have it. With the
     /// `term` of a take-over, the lease continues the lineage. Otherwise it starts one.
     pub fn fork(&self, term: Option<Term>) -> Result<Fork> {
-        let is_needed = |holder: &&Holder| {
-            let is_elsewhere =
-                |index: &usize| self.holders_of(*index).any(|other| !other.is_stopping);
-            !holder.is_stopping || !holder.segments.iter().all(is_elsewhere)
-        };
-        let holders = Vec::from_iter(self.holders.iter().filter(is_needed));
+        self.check_forkable()?;
+        let holders = Vec::from_iter(self.needed_holders());
         let part = |holder: &&Holder| Part {
             brick: holder.session.brick.clone(),
             segments: holder.segments.clone(),
@@ -373,7 +426,7 @@ impl HeldCheckpoint {
             self.record.region_pages.div_ceil(SEGMENT_PAGES),
             &self.checkpoint.wanted,
             self.record.replicas,
-            term.map_or_else(Lineage::new, |Term(lineage)| lineage),
+            term.map_or_else(Lineage::new, |term| term.lineage),
             &self.settings,
         )?;
         let fill = || {

@@ -56,7 +56,7 @@ pub use writer::CheckpointWriter;
 
 use crate::identity::{BrickId, Generation, Key, random};
 use crate::lease::MAX_BRICKS;
-use crate::protocol::checkpoint::CheckpointRequest;
+use crate::protocol::checkpoint::{CheckpointReply, CheckpointRequest};
 use crate::{CheckpointId, Error, LeaseId, LeaseSettings, Result};
 
 /// The most bricks that a checkpoint remembers to clean up. One that is forgotten, and then comes
@@ -95,6 +95,15 @@ pub struct Checkpoint {
     former: Vec<FormerBrick>,
     /// A generation that has been complete, so that no earlier one may be used.
     oldest: Generation,
+    /// The unfinished generations that the last repair saw. The bricks whose answers showed them
+    /// to be unfinished may have left since.
+    abandoned: Vec<Generation>,
+    /// The name of the host to which `unix:` and loopback addresses refer.
+    host: String,
+}
+
+fn this_host() -> String {
+    nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into()
 }
 
 /// Calls `visit` for all `items` at once, so that a silent brick delays no other.
@@ -119,6 +128,8 @@ impl Checkpoint {
             wanted: Vec::new(),
             former: Vec::new(),
             oldest: Generation::default(),
+            abandoned: Vec::new(),
+            host: this_host(),
         }
     }
 
@@ -159,6 +170,36 @@ impl Checkpoint {
         Key(*tag.as_ref().first_chunk().expect("a tag has 32 bytes"))
     }
 
+    /// Sets the bricks that the checkpoint should be on, as this host reaches them.
+    fn set_wanted(&mut self, wanted: Vec<Endpoint>) {
+        // An address that no longer changes keeps its host, so that the file need not change.
+        if wanted != self.wanted {
+            (self.wanted, self.host) = (wanted, this_host());
+        }
+    }
+
+    /// Returns the `error` of connecting to `url`, but never one that shows the brick to be gone
+    /// if it is on another host than that address leads to from here.
+    fn qualify(&self, url: &Endpoint, error: Error) -> Error {
+        if error.is_gone() && url.is_host_local() && self.host != this_host() {
+            return Error::Unavailable(format!(
+                "{url} can be reached only on the host {}",
+                self.host
+            ));
+        }
+        error
+    }
+
+    /// Returns whether all bricks say that they do not have the checkpoint.
+    pub fn is_deleted(&self, settings: &LeaseSettings) -> bool {
+        let lacks_it = |brick: &BrickAddress| {
+            let reply = Session::open(self, brick, settings)
+                .and_then(|session| session.request(&CheckpointRequest::Hold));
+            matches!(reply, Ok(CheckpointReply::Held(holding)) if holding.generations.is_empty())
+        };
+        in_parallel(&self.bricks, lacks_it).into_iter().all(|lacks_it| lacks_it)
+    }
+
     /// Adds `bricks`, which are about to be given a generation.
     fn add_bricks(&mut self, bricks: &[BrickAddress]) {
         self.former.retain(|former| !bricks.contains(&former.brick));
@@ -166,11 +207,12 @@ impl Checkpoint {
         self.bricks.extend(new);
     }
 
-    /// Records that `generation` is complete on `bricks`, so that no other brick is needed.
-    fn keep_only(&mut self, bricks: &[BrickAddress], generation: Generation) {
+    /// Records that `generation` is complete on `bricks`, so that no other brick is needed. Those may
+    /// have generations up to the `newest`.
+    fn keep_only(&mut self, bricks: &[BrickAddress], generation: Generation, newest: Generation) {
         let count = self.former.len();
         let unneeded = self.bricks.extract_if(.., |brick| !bricks.contains(brick));
-        self.former.extend(unneeded.map(|brick| FormerBrick { brick, before: generation.next() }));
+        self.former.extend(unneeded.map(|brick| FormerBrick { brick, before: newest.next() }));
         if self.former.len() > count {
             self.oldest = generation;
             self.former.drain(..self.former.len().saturating_sub(MAX_FORMER_BRICKS));

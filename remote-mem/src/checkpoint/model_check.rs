@@ -50,6 +50,7 @@ struct Vmm {
     term: Epoch,
     /// The generation that it has started from.
     base: Option<Generation>,
+    /// The bricks that it runs on, or until then those that it fences.
     bricks: Bricks,
     attempted: u64,
     /// The sequence number of the last generation after which it has released packets.
@@ -122,7 +123,7 @@ impl TakeOver {
             generation,
             lineage: lineage(state.bricks[0].term),
             name: String::new(),
-            replicas: 0,
+            replicas: self.placement.iter().filter(|segments| segments.contains(&0)).count(),
             region_pages: 0,
             parts: members(bricks).map(part).collect(),
             hot: PageRuns::default(),
@@ -163,14 +164,20 @@ impl TakeOver {
                 let latest =
                     members(answering).map(|brick| state.bricks[brick].term.counter).max()?;
                 vmm.term = Epoch { counter: latest + 1, nonce: index as u64 };
+                vmm.bricks = answering;
                 Step::Fencing(answering)
             }
-            Step::Fencing(0) => {
-                let (base, _, holders) = self.find(state, silent)?;
-                members(holders).all(|brick| !refuses(&state.bricks[brick])).then_some(())?;
-                (vmm.base, vmm.bricks) = (Some(base), holders);
-                Step::Running
-            }
+            Step::Fencing(0) => match self.find(state, silent)? {
+                (_, answering, _) if answering & !vmm.bricks != 0 => {
+                    vmm.bricks |= answering;
+                    Step::Fencing(answering)
+                }
+                (base, _, holders) => {
+                    members(holders).all(|brick| !refuses(&state.bricks[brick])).then_some(())?;
+                    (vmm.base, vmm.bricks) = (Some(base), holders);
+                    Step::Running
+                }
+            },
             _ if silent.is_some() => return None,
             Step::Fencing(bricks) => match take_first(bricks) {
                 (first, _) if refuses(&state.bricks[first]) => Step::Failed,
@@ -294,17 +301,11 @@ const STAGGERED: &[&[usize]] = &[&[0, 1], &[1, 2], &[0, 2]];
 /// The cases differ in their attempts, because exploring all of them at once takes many minutes.
 #[test]
 fn a_take_over_loses_nothing_that_was_released_whatever_the_placement() {
-    let cases = [
-        (SPLIT, [3, 1, 0]),
-        (MIRRORED, [3, 0, 0]),
-        (MIRRORED, [2, 1, 0]),
-        (STAGGERED, [2, 0, 0]),
-    ];
+    let cases =
+        [(SPLIT, [3, 1, 0]), (MIRRORED, [3, 0, 0]), (MIRRORED, [2, 1, 0]), (STAGGERED, [2, 0, 0])];
     for (placement, attempts) in cases {
-        let start = std::time::Instant::now();
-        let checker = TakeOver { placement, attempts, checks_fence: true }.checker().spawn_bfs().join();
-        eprintln!("{} {:?}", checker.unique_state_count(), start.elapsed());
-        checker.assert_properties();
+        let model = TakeOver { placement, attempts, checks_fence: true };
+        model.checker().spawn_bfs().join().assert_properties();
     }
 }
 

@@ -77,7 +77,7 @@ impl HeldCheckpoint {
         session.command(&CheckpointRequest::Publish(Publication {
             generation: self.record.generation,
             last_complete: self.record.generation,
-            name: self.settings.name.clone(),
+            segments: segments.to_vec(),
             lineage: Lineage { term: self.term, ..self.record.lineage },
             record: self.signed_record.clone(),
         }))
@@ -141,9 +141,11 @@ impl HeldCheckpoint {
             kept.extend(silent.map(|(brick, _)| brick.clone()));
         }
         let copied = checkpoint.clone();
-        checkpoint.keep_only(&kept, self.record.generation);
+        let generation = self.record.generation;
+        checkpoint.keep_only(&kept, generation, self.later.last().copied().unwrap_or(generation));
+        checkpoint.abandoned.clone_from(&self.later);
         if is_covered && wanted.len() >= self.record.replicas {
-            checkpoint.wanted = wanted.to_vec();
+            checkpoint.set_wanted(wanted.to_vec());
         }
         if checkpoint != copied {
             store(&checkpoint)?;

@@ -24,7 +24,9 @@ impl Session {
     ) -> Result<Self> {
         let client = settings.client(&brick.url);
         let (id, key) = (checkpoint.id, checkpoint.key_for(brick.id));
-        match client.request(&AdminRequest::Checkpoint { brick: brick.id, id, key })? {
+        let request =
+            AdminRequest::Checkpoint { brick: brick.id, id, key, name: settings.name.clone() };
+        match client.request(&request).map_err(|error| checkpoint.qualify(&brick.url, error))? {
             (AdminReply::Done, stream) => Ok(Self { brick: brick.clone(), client, stream }),
             _ => Err(client.unexpected_reply()),
         }

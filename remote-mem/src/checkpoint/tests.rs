@@ -30,7 +30,9 @@ struct Memory {
 
 impl Memory {
     fn on(lease: Lease, model: Vec<u32>, can_move: bool) -> Self {
-        let uffd = Uffd::open().unwrap();
+        let mut uffd = Uffd::open().unwrap();
+        // The lab's oldest kernel cannot be asked, and needs no asking.
+        uffd.can_lose_protection |= !can_move && !images::Lab::is_inside();
         let uffd = if can_move { uffd } else { uffd.without_move() };
         let (region, pager) = join_pager(lease, PAGES * PAGE_SIZE, CACHE, uffd);
         Self { region, pager, writer: CheckpointWriter::default(), model }
@@ -69,7 +71,7 @@ impl Memory {
         meanwhile: impl FnOnce(&Region, &mut [u32]) + Send,
     ) -> Result<()> {
         let Self { region, pager, writer, model } = self;
-        writer.connect(checkpoint, pager.lease())?;
+        writer.connect(checkpoint, pager)?;
         pager.prepare_checkpoint()?;
         let frozen = pager.freeze()?;
         thread::scope(|scope| {
@@ -232,8 +234,12 @@ pub(crate) fn checkpoints_conform(url: &str, tls: Option<&Tls>) {
     check_family_against_model(3, std::slice::from_ref(&brick), true, steps);
 
     let mut parent = Memory::new(std::slice::from_ref(&brick), 1, true);
-    parent.fill(0..2000, 1);
-    let saved = parent.save();
+    parent.fill(0..2000, 4);
+    // These pages are evicted after an RDMA brick has begun to seal.
+    let checkpoint = Checkpoint::new(parent.pager.lease());
+    parent.writer.connect(&checkpoint, &parent.pager).unwrap();
+    parent.fill(0..PAGES, 1);
+    let saved = parent.take(Some(checkpoint), |_, _| {});
     parent.fill(1000..3000, 2);
     let (later, bricks) = (parent.save(), [brick.restart()]);
     eventually("the parent has reconnected", || {
@@ -315,7 +321,7 @@ fn a_brick_without_room_for_a_checkpoint_refuses_it_and_the_memory_is_unharmed()
     let mut memory = Memory::new(&bricks, 1, true);
     memory.fill(0..PAGES, 1);
     let result = memory.try_take(&mut Checkpoint::new(memory.pager.lease()), |_, _| {});
-    assert!(matches!(result, Err(Error::Refused { cause: BrickError::FullOfCheckpoints, .. })));
+    assert!(matches!(result, Err(Error::Refused { cause: BrickError::NoRoomForCheckpoint, .. })));
     memory.fill(0..10, 2);
     memory.verified().end();
     assert_empty(&bricks);
@@ -359,7 +365,7 @@ fn a_take_over_ends_the_owner_s_lease_and_of_two_at_once_one_wins() {
     assert!(matches!(second.fence(), Err(Error::Refused { cause: BrickError::TakenOver, .. })));
     eventually("the owner is told", || was_told.load(Ordering::SeqCst));
     assert!(owner.try_take(&mut saved.checkpoint, |_, _| {}).is_err());
-    let successor = Memory::fork(&saved, Some(term), true).verified();
+    let successor = Memory::fork(&saved, Some(term.clone()), true).verified();
 
     // Any checkpoint of the lineage fences the present owner, and none fences a clone.
     other.hold().fence().unwrap();
@@ -416,4 +422,111 @@ fn a_clone_with_its_own_keys_reaches_neither_a_sealed_page_nor_another_lease() {
     clone.pager.lease().write(&[], std::slice::from_ref(&(0..SEGMENT_SIZE / PAGE_SIZE))).unwrap();
     saved.verify();
     parent.verify();
+}
+
+#[test]
+fn a_write_that_the_kernel_does_not_report_is_in_the_next_checkpoint_or_fails_this_one() {
+    let bricks = [Brick::on_loopback(2)];
+    let mut memory = Memory::new(&bricks, 1, false);
+    memory.fill(0..EXTENT_PAGES, 1);
+    let mut checkpoint = memory.save().checkpoint;
+    memory.region.allow_writes(7..8);
+    memory.fill(7..8, 2);
+    let saved = memory.take(Some(checkpoint.clone()), |_, _| {});
+    saved.verify();
+
+    memory.fill(0..EXTENT_PAGES, 3);
+    let frozen = memory.pager.freeze().unwrap();
+    memory.region.allow_writes(7..8);
+    write(&memory.region, 7, 4);
+    memory.model[7] = 4;
+    assert!(frozen.seal(&mut memory.writer, &checkpoint).is_err());
+    checkpoint = saved.checkpoint;
+    memory.take(Some(checkpoint), |_, _| {}).verify();
+}
+
+#[test]
+fn pages_that_a_read_has_allocated_are_not_kept_by_a_layer() {
+    let folder = tempfile::tempdir().unwrap();
+    let bricks = [Brick::at(&format!("unix:{}/brick", folder.path().display()), 2)];
+    let mut memory = Memory::new(&bricks, 1, true);
+    memory.fill(0..1, 1);
+    let file = bricks[0].lease_file(memory.pager.lease().id());
+    let offset = i64::try_from(SEGMENT_SIZE + (64 << 20)).unwrap();
+    nix::fcntl::fallocate(&file, nix::fcntl::FallocateFlags::empty(), offset, 8 << 20).unwrap();
+    memory.save().verify();
+    assert!(std::os::unix::fs::MetadataExt::blocks(&file.metadata().unwrap()) < 100);
+}
+
+#[test]
+fn a_generation_that_reached_only_one_brick_does_not_hide_the_last_after_a_repair() {
+    let mut bricks = Vec::from_iter((0..3).map(|_| Brick::on_loopback(4)));
+    let urls = [bricks[0].url(), bricks[1].url()];
+    let lease = Lease::reserve(
+        &urls,
+        2 * SEGMENT_SIZE,
+        LeaseSettings { replicas: 1, ..bricks[0].lease_settings() },
+    );
+    let (region, pager) =
+        join_pager(lease.unwrap(), 2 * SEGMENT_SIZE, CACHE, Uffd::open().unwrap());
+    pager.start_evicting();
+    let mut memory =
+        Memory { region, pager, writer: CheckpointWriter::default(), model: vec![0; PAGES] };
+    memory.fill(0..10, 1);
+    let mut saved = memory.save();
+
+    let held = saved.hold();
+    let record =
+        record::Record { generation: held.record.generation.next(), ..held.record.clone() };
+    let first = &held.holders[0];
+    let (mask, pages) = Default::default();
+    let extent =
+        crate::extent::Extent::new(first.segments[0] * SEGMENT_SIZE / PAGE_SIZE / EXTENT_PAGES);
+    first.session.command(&CheckpointRequest::Write { extent, mask, pages }).unwrap();
+    let publication = crate::protocol::checkpoint::Publication {
+        generation: record.generation,
+        last_complete: held.record.generation,
+        lineage: record.lineage,
+        segments: first.segments.clone(),
+        record: record.sign(&saved.checkpoint),
+    };
+    first.session.command(&CheckpointRequest::Publish(publication)).unwrap();
+    let leaving = bricks.iter().position(|brick| brick.url() == held.holders[1].session.brick.url);
+    let leaving = bricks.remove(leaving.unwrap());
+    saved.repair(&bricks).unwrap();
+    drop((held, leaving));
+    saved.verify();
+    saved.repair(&bricks[1..]).unwrap();
+    assert!(bricks[0].status().checkpoints.is_empty());
+}
+
+#[test]
+fn a_take_over_is_refused_if_a_repair_or_another_host_hides_where_the_owner_is() {
+    let mut bricks = Vec::from_iter((0..3).map(|_| Brick::on_loopback(3)));
+    let mut memory = Memory::new(&bricks[..2], 2, true);
+    memory.fill(0..10, 1);
+    let mut saved = memory.save();
+    drop(bricks.remove(0));
+    saved.repair(&bricks).unwrap();
+    saved.hold().check_fenceable().unwrap();
+
+    // Seen from another host, a loopback address that refuses says nothing of the brick.
+    drop(bricks.remove(1));
+    saved.hold().check_fenceable().unwrap();
+    saved.checkpoint.host = "elsewhere".into();
+    let error = saved.hold().check_fenceable().unwrap_err().to_string();
+    assert!(error.contains("only on the host elsewhere"), "{error}");
+}
+
+#[test]
+fn a_brick_that_was_silent_to_a_fence_is_fenced_before_its_answer_counts() {
+    let bricks = [Brick::on_loopback(3), Brick::on_loopback(3)];
+    let mut owner = Memory::new(&bricks, 2, true);
+    let saved = owner.save();
+    let mut first = saved.hold();
+    first.answering.pop_last();
+    let mut term = first.fence().unwrap();
+    let leases = || bricks.iter().map(|brick| brick.status().leases.len()).sum::<usize>();
+    assert!(saved.hold().extend_fence(&mut term).unwrap());
+    assert!(!saved.hold().extend_fence(&mut term).unwrap() && leases() == 0);
 }

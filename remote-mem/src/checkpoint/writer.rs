@@ -16,6 +16,8 @@ use crate::{CheckpointId, Error, Lease, PageRuns, Pager, Result};
 /// How long one list of the pages in use is good for. Making it takes time in proportion to the
 /// cache.
 const HOT_LIST_LIFETIME: Duration = Duration::from_secs(1);
+/// The age at which connections are replaced, well before a brick closes them.
+const MAX_IDLE_TIME: Duration = Duration::from_secs(60);
 
 /// Takes the checkpoints of one lease, one at a time. The [module](super) lists the steps.
 ///
@@ -29,6 +31,8 @@ pub struct CheckpointWriter {
     /// The connections for the last checkpoint, which its next generation uses again.
     #[serde(skip)]
     sessions: Option<(CheckpointId, Vec<Session>)>,
+    #[serde(skip)]
+    connected_at: Option<Instant>,
     /// What the bricks seal for the current attempt.
     #[serde(skip)]
     parts: Vec<Part>,
@@ -49,8 +53,18 @@ impl CheckpointWriter {
         self.parts.clear();
     }
 
-    /// Connects to the bricks of `lease`, so that sealing need not.
-    pub fn connect(&mut self, checkpoint: &Checkpoint, lease: &Lease) -> Result<()> {
+    /// Connects to the bricks of `pager`, so that sealing need not.
+    pub fn connect(&mut self, checkpoint: &Checkpoint, pager: &Pager) -> Result<()> {
+        // This comes first, because an RDMA brick starts to seal as soon as it is connected.
+        pager.track_writes()?;
+        if self
+            .connected_at
+            .replace(Instant::now())
+            .is_some_and(|last| last.elapsed() > MAX_IDLE_TIME)
+        {
+            self.sessions = None;
+        }
+        let lease = pager.lease();
         self.connect_to(checkpoint, lease, &lease.complete_replicas(&lease.reserved_segments()))
     }
 
@@ -126,11 +140,11 @@ impl CheckpointWriter {
         self.parts.iter().map(|part| part.brick.clone()).collect()
     }
 
-    /// Adds the bricks that have been connected or have sealed to `checkpoint`. If that changes it, it must be stored
-    /// before [`Self::publish`], or the bricks could be left with memory that nothing names.
+    /// Adds the bricks that have been connected or have sealed to `checkpoint`. If that changes it,
+    /// it must be stored before [`Self::publish`], or they could be left with memory that nothing names.
     pub fn add_bricks(&self, checkpoint: &mut Checkpoint, lease: &Lease) {
         checkpoint.add_bricks(&self.bricks());
-        checkpoint.wanted = lease.wanted_bricks();
+        checkpoint.set_wanted(lease.wanted_bricks());
     }
 
     /// Makes what has been sealed the newest generation of `checkpoint`, with `payload` in its
@@ -152,11 +166,10 @@ impl CheckpointWriter {
         self.attempted += 1;
         let [generation, last_complete] = [self.attempted, self.completed]
             .map(|sequence| Generation { term: lineage.term.counter, sequence });
-        let name = lease.settings().name.clone();
         let record = Record {
             generation,
             lineage,
-            name: name.clone(),
+            name: lease.settings().name.clone(),
             replicas: lease.replicas(),
             region_pages: pager.region_pages(),
             parts: self.parts.clone(),
@@ -164,16 +177,19 @@ impl CheckpointWriter {
             payload: payload.into(),
         };
         let record = record.sign(checkpoint);
-        let publication = Publication { generation, last_complete, name, lineage, record };
-        self.send_to_all(std::iter::repeat(publication).map(CheckpointRequest::Publish))?;
-        self.completed = self.attempted;
-        checkpoint.keep_only(&self.bricks(), generation);
+        let publication = |Part { segments, .. }: &Part| {
+            let (segments, record) = (segments.clone(), record.clone());
+            Publication { generation, last_complete, lineage, segments, record }
+        };
+        self.send_to_all(self.parts.iter().map(publication).map(CheckpointRequest::Publish))?;
+        checkpoint.keep_only(&self.bricks(), generation, generation);
         Ok(())
     }
 
-    /// Frees the generations before the one that has just been published. A brick that misses this
-    /// frees them with the next.
+    /// Counts the generation that has just been published as complete, and frees those before it. A
+    /// brick that misses this frees them with the next.
     pub fn prune(&mut self, lease: &Lease) {
+        self.completed = self.attempted;
         let before = Generation { term: lease.lineage().term.counter, sequence: self.completed };
         if self.send_to_all(std::iter::repeat_with(|| CheckpointRequest::Prune { before })).is_err()
         {

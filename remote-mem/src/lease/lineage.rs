@@ -40,7 +40,7 @@ impl SegmentTable {
         }
         let mut table = Self::new(LeaseId(random()), wanted, replicas, max_segments);
         table.lineage = lineage;
-        table.is_layered = true;
+        table.marks_rdma_writes = true;
         table.vacant.extend((0..max_segments).filter(|index| !reserved.contains(index)));
         for Part { brick, segments } in parts {
             table
@@ -110,6 +110,14 @@ impl Lease {
         }
     }
 
+    /// Returns whether every brick that has a replica answers, and knows of no take-over.
+    pub fn is_confirmed_owner(&self) -> bool {
+        let (settings, fence) =
+            (self.settings().with_short_timeout(), AdminRequest::Fence(self.lineage()));
+        let replicas = self.complete_replicas(&self.reserved_segments());
+        replicas.iter().all(|(brick, _)| settings.client(&brick.url).request(&fence).is_ok())
+    }
+
     pub(crate) fn replicas(&self) -> usize {
         self.table().replicas
     }
@@ -143,14 +151,15 @@ impl Lease {
         replicas
     }
 
-    /// Makes every later write by RDMA known to its brick. No write may be in flight.
-    pub(crate) fn set_layered(&self) -> Result<()> {
+    /// Makes every later RDMA write known to its brick. No write may be in flight.
+    pub(crate) fn start_marking_rdma_writes(&self) -> Result<()> {
         let access = self.state.table_access.lock();
         if *access != TableAccess::ReadWrite {
             return Err(Error::Unavailable("the memory is being handed over".into()));
         }
-        if !self.table().is_layered {
-            self.state.set_table(SegmentTable { is_layered: true, ..self.state.clone_table() });
+        if !self.table().marks_rdma_writes {
+            self.state
+                .set_table(SegmentTable { marks_rdma_writes: true, ..self.state.clone_table() });
         }
         Ok(())
     }

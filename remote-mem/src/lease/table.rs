@@ -45,10 +45,10 @@ pub struct SegmentTable {
     pub(super) vacant: BTreeSet<usize>,
     #[serde(default = "Lineage::new")]
     pub(super) lineage: Lineage,
-    /// Whether the lease has had a checkpoint, or was forked from one. Its bricks must then be told
-    /// of each write by RDMA.
+    /// Whether each RDMA write is followed by a `MARK`. That must start before the lease is first
+    /// sealed, because a brick then copies only the marked pages.
     #[serde(default)]
-    pub(super) is_layered: bool,
+    pub(super) marks_rdma_writes: bool,
 }
 
 /// One brick in a [`SegmentTable`].
@@ -109,7 +109,7 @@ impl SegmentTable {
             segments: vec![Vec::new(); segments],
             vacant: BTreeSet::new(),
             lineage: Lineage::new(),
-            is_layered: false,
+            marks_rdma_writes: false,
         }
     }
 

@@ -169,7 +169,7 @@ impl Lease {
         let empty = |_| WriteRequests {
             writes: Batches::new(),
             discards: Batches::new(),
-            marks_writes: view.table.is_layered,
+            marks_writes: view.table.marks_rdma_writes,
         };
         let mut by_brick = Vec::from_iter(view.connections.iter().map(empty));
         for &(first, mut pages) in buffers {

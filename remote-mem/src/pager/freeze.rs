@@ -61,6 +61,8 @@ pub(super) struct Owed {
     /// Buffers for whole extents. A new one would cost a page fault for each page.
     spare: Vec<Vec<PageBuf>>,
     last_frozen: Option<Instant>,
+    /// Whether a copy may have later contents, because the kernel has lost its write protection.
+    is_spoiled: bool,
 }
 
 impl Owed {
@@ -71,6 +73,12 @@ impl Owed {
         extent.pages_at(mask).zip(&mut pages).for_each(|(page, copy)| read(page, copy));
         self.copied_pages += pages.len();
         self.copies.push(PageCopy { extent, mask, pages });
+    }
+
+    /// Adds a copy of the owed pages in `mask`, which are still in the region.
+    fn add_copy_from_region(&mut self, cache: &Cache, extent: Extent, mask: PageMask) {
+        self.add_copy(extent, mask, |page, copy| cache.region.read(page, copy));
+        self.is_spoiled |= mask == PageMask::FULL && cache.frames.has_lost_protection(extent);
     }
 
     /// Copies the owed pages in `mask` out of the region, so that they may change. Returns false,
@@ -84,7 +92,7 @@ impl Owed {
         if self.copied_pages + owed.count() > self.max_copied_pages {
             return false;
         }
-        self.add_copy(extent, owed, |page, copy| cache.region.read(page, copy));
+        self.add_copy_from_region(cache, extent, owed);
         if rest.is_empty() {
             self.in_place.remove(&extent);
         } else {
@@ -99,7 +107,7 @@ impl Owed {
         while self.copied_pages < EXTENT_PAGES
             && let Some((extent, mask)) = self.in_place.pop_first()
         {
-            self.add_copy(extent, mask, |page, copy| cache.region.read(page, copy));
+            self.add_copy_from_region(cache, extent, mask);
         }
         let (mut batch, mut pages) = (Vec::new(), 0);
         while pages < EXTENT_PAGES
@@ -176,6 +184,30 @@ impl Cache {
         WriteFault::Served
     }
 
+    /// Makes all of a resident `extent` writable, because Linux collapses no protected pages. The
+    /// caller holds the exclusive lock.
+    pub(super) fn unprotect(&self, extent: Extent) {
+        let mut state = self.state.lock();
+        if state.table.is_tracking_writes() {
+            state.table.mark_writable(extent, PageMask::FULL);
+            self.region.allow_writes(extent.pages());
+        }
+    }
+
+    /// Lists the extents as writable whose write protection the kernel has lost.
+    fn find_lost_protection(&self, table: &mut CacheTable) {
+        let is_mapped = |extent: &Extent| {
+            table.filter_by_phase(*extent, PageMask::FULL, |phase| phase == Phase::Resident)
+                == PageMask::FULL
+        };
+        let mapped = table.cached_extents(None).filter(is_mapped);
+        for extent in
+            Vec::from_iter(mapped.filter(|extent| self.frames.has_lost_protection(*extent)))
+        {
+            table.mark_writable(extent, PageMask::FULL);
+        }
+    }
+
     /// Write-protects the mapped pages from the first in `mask` to the last.
     fn protect(&self, extent: Extent, mask: PageMask) {
         let first = extent.pages().start;
@@ -239,7 +271,7 @@ impl Pager {
     }
 
     /// Starts to list the writable pages, if this is the pager's first checkpoint.
-    fn track_writes(&self) -> Result<()> {
+    pub(crate) fn track_writes(&self) -> Result<()> {
         let cache = &*self.cache;
         let state = cache.state.lock();
         if state.role != Role::Owner || state.table.counts().pending > 0 {
@@ -250,7 +282,7 @@ impl Pager {
         }
         drop(state);
         let _no_write_in_flight = self.lock_for_checkpoint()?;
-        cache.lease.set_layered()?;
+        cache.lease.start_marking_rdma_writes()?;
         cache.region.register_for_write_protection()?;
         cache.state.lock().table.track_writes();
         Ok(())
@@ -310,6 +342,9 @@ impl Pager {
         let mut frozen = Frozen { pager: self, exclusive, segments, unwritten: Vec::new() };
         let mut state = cache.state.lock();
         state.is_frozen = true;
+        if cache.frames.can_lose_protection() {
+            cache.find_lost_protection(&mut state.table);
+        }
         let extents = Vec::from_iter(state.table.writable().map(|(extent, _)| extent));
         drop(state);
 
@@ -317,6 +352,7 @@ impl Pager {
         owed.max_copied_pages = limit;
         owed.last_frozen = Some(Instant::now());
         owed.rewritten.clear();
+        owed.is_spoiled = false;
         for extent in extents {
             let mut state = cache.state.lock();
             cache.wait_for_mapping(&mut state, extent, PageMask::FULL);
@@ -390,6 +426,9 @@ impl Frozen<'_> {
             cache.owed.lock().recycle(batch);
             cache.unlock_and_notify(cache.state.lock());
             bytes += result?;
+        }
+        if cache.owed.lock().is_spoiled {
+            return Err(Error::Unavailable("the kernel has split a frozen huge page".into()));
         }
         self.unwritten.clear();
         writer.seal(checkpoint, &cache.lease, &self.segments).map(|()| bytes)

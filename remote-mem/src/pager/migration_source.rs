@@ -183,15 +183,17 @@ impl<'a> MigrationSource<'a> {
     }
 
     /// Returns the cached pages that may differ from their stored copies, in ascending order. Fails
-    /// only if the log does.
+    /// if the log does, or in the `last` call a brick.
     ///
     /// Unless this is the `last` call, the caller must pass all of them to [`Self::write_back`]
     /// before the next one, or else call [`Self::abandon_round`].
     pub fn dirty_pages(&mut self, last: bool) -> Result<Vec<Page>> {
         let cache = self.cache();
-        // Retry failed discards now, because the destination does not inherit their list. An error
-        // can be ignored here, because the write-back will meet it too.
-        let _ = cache.lock_exclusive().retry_failed_discards();
+        // The destination does not inherit the list of failed discards, so they must succeed now.
+        let retried = cache.lock_exclusive().retry_failed_discards();
+        if last {
+            retried?;
+        }
         let Some(log) = &self.log else {
             let compare =
                 |(extent, mask)| (extent, cache.lock_exclusive().find_dirty(extent, mask));

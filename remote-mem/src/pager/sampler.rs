@@ -118,6 +118,7 @@ impl<'a> Sampler<'a> {
         for extent in to_collapse {
             let Some(_no_eviction) = self.cache.try_lock_exclusive_for(PERIOD / 16) else { break };
             if self.cache.state.lock().table.time_in_phase(extent, Phase::Resident).is_some() {
+                self.cache.unprotect(extent);
                 let is_huge = self.cache.frames.collapse(extent);
                 self.cache.state.lock().table.set_huge(extent, Some(is_huge));
             }

@@ -61,11 +61,11 @@ pub(crate) enum CheckpointRequest {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Publication {
     pub(crate) generation: Generation,
-    /// The generations between this one and the new one are failed attempts, and are freed.
+    /// The generations between `last_complete` and `generation` are failed attempts, and are freed.
     pub(crate) last_complete: Generation,
-    /// The name under which the brick lists the checkpoint.
-    pub(crate) name: String,
     pub(crate) lineage: Lineage,
+    /// The indices of the draft's segments that belong to the generation, in ascending order.
+    pub(crate) segments: Vec<usize>,
     /// The generation's description, which means nothing to the brick.
     pub(crate) record: ByteBuf,
 }

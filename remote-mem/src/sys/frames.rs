@@ -23,6 +23,8 @@ const EXTRA_FRAMES: usize = 64;
 /// The ioctl of `/proc/self/pagemap` that finds pages by category. From `linux/fs.h`, since
 /// Linux 6.7, as are the definitions below.
 const PAGEMAP_SCAN: libc::Ioctl = request_code_readwrite!(b'f', 16, size_of::<PmScanArg>());
+/// The category of pages that are not write-protected by a userfaultfd.
+const PAGE_IS_WRITTEN: u64 = 1 << 1;
 const PAGE_IS_HUGE: u64 = 1 << 6;
 
 /// `struct pm_scan_arg`, the argument of [`PAGEMAP_SCAN`].
@@ -111,9 +113,9 @@ impl FramePool {
         Some(Frame { pool: self.clone(), location, is_empty: true })
     }
 
-    /// Asks the kernel whether `extent` of `region` is mapped as one huge page. Returns `None` if
+    /// Asks the kernel whether any page in `extent` of `region` is of `category`. Returns `None` if
     /// the kernel cannot tell.
-    fn query_huge(&self, region: &Region, extent: Extent) -> Option<bool> {
+    fn query(&self, region: &Region, extent: Extent, category: u64) -> Option<bool> {
         let start = region.addresses(extent.pages()).start;
         let mut found = PageRegion::default();
         let mut scan = PmScanArg {
@@ -122,8 +124,8 @@ impl FramePool {
             end: (start + EXTENT_SIZE) as u64,
             vec: (&raw mut found).expose_provenance() as u64,
             vec_len: 1,
-            category_mask: PAGE_IS_HUGE,
-            return_mask: PAGE_IS_HUGE,
+            category_mask: category,
+            return_mask: category,
             ..PmScanArg::default()
         };
         let pagemap = self.pagemap.as_ref()?.as_raw_fd();
@@ -134,7 +136,18 @@ impl FramePool {
 
     /// Returns whether `extent` of the region is known to be mapped as one huge page.
     pub(crate) fn is_huge(&self, extent: Extent) -> bool {
-        self.query_huge(&self.region, extent) == Some(true)
+        self.query(&self.region, extent, PAGE_IS_HUGE) == Some(true)
+    }
+
+    /// Returns whether the kernel is one that can lose the write protection of a huge page.
+    pub(crate) fn can_lose_protection(&self) -> bool {
+        self.region.uffd().can_lose_protection
+    }
+
+    /// Returns whether a mapped `extent` that has been write-protected may no longer be so.
+    pub(crate) fn has_lost_protection(&self, extent: Extent) -> bool {
+        self.can_lose_protection()
+            && self.query(&self.region, extent, PAGE_IS_WRITTEN) != Some(false)
     }
 
     /// Tries to collapse a resident `extent` of the region into one huge page, and returns whether
@@ -154,6 +167,7 @@ impl FramePool {
             let first = frame.location.pages().start;
             // SAFETY: no reference points into the region, or into a frame that is new.
             let moved = unsafe { self.region.move_to(extent.pages(), &self.area, first) };
+            self.region.unprotect_moved(&self.area, frame.location.pages());
             if moved < EXTENT_PAGES {
                 // Put back the pages that did move.
                 frame.install(extent, (moved..EXTENT_PAGES).collect());
@@ -216,7 +230,9 @@ impl Frame {
         }
         // Small pages would leave a page table in every extent that they pass through, and that
         // would split the next huge page there.
-        if pool.allows_huge_pages && pool.query_huge(&pool.area, self.location) == Some(false) {
+        if pool.allows_huge_pages
+            && pool.query(&pool.area, self.location, PAGE_IS_HUGE) == Some(false)
+        {
             let _ = pool.area.collapse(pages);
         }
         for run in zeros.runs() {

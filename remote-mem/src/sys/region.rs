@@ -9,6 +9,7 @@ use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use nix::errno::Errno;
@@ -54,6 +55,8 @@ pub struct Region {
     punchable: Mutex<PageSet>,
     /// The file-backed ranges, keyed by their first page.
     files: Mutex<BTreeMap<usize, FilePages>>,
+    /// Whether [`Self::write_protect`] may have been used.
+    has_write_protection: AtomicBool,
     /// Must be dropped after `mapping`: once it is closed, missing pages read as zeros.
     uffd: OnceLock<Uffd>,
 }
@@ -79,6 +82,7 @@ impl Region {
             private_pages: pages,
             punchable,
             files: Mutex::default(),
+            has_write_protection: false.into(),
             uffd: OnceLock::new(),
         };
         // `UFFDIO_MOVE` cannot move a page that is shared with a child process.
@@ -358,22 +362,32 @@ impl Region {
 
     /// Lets [`Self::write_protect`] be used on a region that is registered already.
     pub(crate) fn register_for_write_protection(&self) -> Result<()> {
+        self.has_write_protection.store(true, Ordering::SeqCst);
         Userfaultfd::register(self.uffd(), self.addresses(0..self.private_pages), true)
             .map_err(Error::system("watch memory"))
     }
 
     /// Makes writes to those of `pages` that are mapped fault, until [`Self::allow_writes`].
     pub(crate) fn write_protect(&self, pages: Range<usize>) {
-        self.set_write_protection(pages, true);
+        self.set_write_protection(self, pages, true);
     }
 
     /// Undoes [`Self::write_protect`], and wakes the threads that are blocked on `pages`.
     pub(crate) fn allow_writes(&self, pages: Range<usize>) {
-        self.set_write_protection(pages, false);
+        self.set_write_protection(self, pages, false);
     }
 
-    fn set_write_protection(&self, pages: Range<usize>, on: bool) {
-        let range = self.addresses(pages.start..pages.end.min(self.pages));
+    /// Makes the `pages` that have been moved to `area` writable. Linux moves a page that is in swap
+    /// together with its write protection.
+    pub(super) fn unprotect_moved(&self, area: &Self, pages: Range<usize>) {
+        if self.has_write_protection.load(Ordering::SeqCst) {
+            self.set_write_protection(area, pages, false);
+        }
+    }
+
+    /// Changes the protection of `pages` in `target`, which is this region or its move target.
+    fn set_write_protection(&self, target: &Self, pages: Range<usize>, on: bool) {
+        let range = target.addresses(pages.start..pages.end.min(target.pages));
         loop {
             match self.uffd().set_write_protection(range.clone(), on) {
                 // `ENOENT` says that the region is no longer registered.

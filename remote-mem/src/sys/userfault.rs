@@ -24,14 +24,31 @@ pub enum UserfaultSupport {
 /// migrating (CVE-2025-38686), or on a page in the swap cache. Both are fixed in 6.12.43, 6.16.2 and
 /// 6.17-rc2. A release does not show what a distribution has backported, so that does not count.
 fn is_move_safe(release: &str) -> bool {
+    match parse_release(release) {
+        ([6, 12, patch], _) => patch >= 43,
+        ([6, 17, 0], suffix) => !suffix.contains("rc0") && !suffix.contains("rc1"),
+        (version, _) => version >= [6, 16, 2],
+    }
+}
+
+/// Whether the kernel of this `release` may drop the write protection of zero pages when it splits
+/// a huge page, as it can at any time. That began in Linux 6.12, and is fixed in 6.12.54 and 6.18
+/// (commit 9658d698a8a8).
+fn can_lose_protection(release: &str) -> bool {
+    let (version, _) = parse_release(release);
+    ([6, 12, 0]..[6, 12, 54]).contains(&version) || ([6, 13, 0]..[6, 18, 0]).contains(&version)
+}
+
+/// Splits a kernel's `release` into its three numbers and the rest.
+fn parse_release(release: &str) -> ([u32; 3], &str) {
     let end = release.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(release.len());
     let (version, suffix) = release.split_at(end);
-    let mut numbers = version.split('.').map(|number| number.parse::<u32>().unwrap_or(0));
-    match std::array::from_fn(|_| numbers.next().unwrap_or(0)) {
-        [6, 12, patch] => patch >= 43,
-        [6, 17, 0] => !suffix.contains("rc0") && !suffix.contains("rc1"),
-        version => version >= [6, 16, 2],
-    }
+    let mut numbers = version.split('.').map(|number| number.parse().unwrap_or(0));
+    (std::array::from_fn(|_| numbers.next().unwrap_or(0)), suffix)
+}
+
+fn kernel_release() -> String {
+    fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default()
 }
 
 impl UserfaultSupport {
@@ -43,8 +60,7 @@ impl UserfaultSupport {
 
     /// Like [`Self::detect`], for a caller that knows already whether the kernel has `UFFDIO_MOVE`.
     pub fn for_kernel(has_move: bool) -> Self {
-        let release = fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default();
-        if has_move && is_move_safe(&release) { Self::Move } else { Self::WriteProtect }
+        if has_move && is_move_safe(&kernel_release()) { Self::Move } else { Self::WriteProtect }
     }
 }
 
@@ -53,12 +69,18 @@ impl UserfaultSupport {
 pub(crate) struct Uffd {
     descriptor: Userfaultfd,
     pub(super) support: UserfaultSupport,
+    /// Whether write protection must be checked, and not trusted: see [`can_lose_protection`].
+    pub(crate) can_lose_protection: bool,
 }
 
 impl Uffd {
     pub(crate) fn open() -> Result<Self> {
         let descriptor = Userfaultfd::open().map_err(Error::NoUserfaultfd)?;
-        Ok(Self { support: UserfaultSupport::for_kernel(descriptor.has_move()), descriptor })
+        Ok(Self {
+            support: UserfaultSupport::for_kernel(descriptor.has_move()),
+            can_lose_protection: can_lose_protection(&kernel_release()),
+            descriptor,
+        })
     }
 
     /// Behaves as on a kernel without `UFFDIO_MOVE`.
@@ -99,6 +121,16 @@ mod tests {
             6.17.0-5-generic 6.17.0-arch1-1 6.17-amd64 6.18.0-rc1 6.100 7.0.1";
         for release in fixed.split(' ') {
             assert!(is_move_safe(release), "{release}");
+        }
+    }
+
+    #[test]
+    fn write_protection_is_checked_only_on_kernels_that_can_lose_it() {
+        for release in ["6.12.0-55.el10", "6.12.53", "6.13", "6.14.0-37-generic", "6.17.13"] {
+            assert!(can_lose_protection(release), "{release}");
+        }
+        for release in ["6.1.0-40-amd64", "6.11.11", "6.12.54", "6.12.122+deb12", "6.18.0", "7.0"] {
+            assert!(!can_lose_protection(release), "{release}");
         }
     }
 

@@ -1,7 +1,7 @@
 //! Takes one checkpoint of a running VM. The guest is paused only while its vCPUs and devices are
 //! saved, and its RAM and disks are frozen.
 
-use std::collections::BTreeMap;
+use std::cell::LazyCell;
 use std::fs;
 use std::path::Path;
 use std::thread;
@@ -11,7 +11,9 @@ use remote_mem::{Checkpoint, Health};
 use vm_types::ScheduleSettings;
 
 use super::disks::{self, DiskCopy};
-use super::{CheckpointFile, History, SavedVm, check_supported, disk_folder, file};
+use super::{
+    CheckpointFile, History, SavedVm, check_supported, disk_folder, file, with_absolute_paths,
+};
 use crate::machine::Machine;
 use crate::{Error, Result, Settings, VmConfig};
 
@@ -53,12 +55,13 @@ pub(super) fn take_with_retries(
     check_supported(config)?;
     let lease = machine.ram.lease().expect("the RAM is paged");
     let is_new = file::read_own(path, lease)?.is_none();
-    let deadline = Instant::now() + settings.timeout;
+    // A disk may take long to copy, so the time counts from the first failure.
+    let deadline = LazyCell::new(|| Instant::now() + settings.timeout);
     loop {
         match take(machine, config, path, schedule) {
             Err(Error::Memory(
                 Unreachable { .. } | Wire { .. } | Restarted(_) | Unavailable(_),
-            )) if Instant::now() < deadline && !matches!(lease.health(), Health::Lost(_)) => {
+            )) if Instant::now() < *deadline && !matches!(lease.health(), Health::Lost(_)) => {
                 thread::sleep(RETRY_DELAY);
             }
             Err(error) if is_new => {
@@ -96,9 +99,10 @@ struct Attempt<'a> {
 impl Attempt<'_> {
     fn run(&mut self) -> Result<Cost> {
         let Self { machine, config, path, schedule, .. } = *self;
-        let History { writer, disks: histories } = &mut *self.history;
+        let History { writer, disks: histories, scheduled } = &mut *self.history;
         let (start, pager) = (Instant::now(), machine.ram.pager().expect("the RAM is paged"));
         let lease = pager.lease();
+        let config = &with_absolute_paths(config.clone())?;
         let mut stored = file::read_own(path, lease)?;
         let mut checkpoint = stored.clone().unwrap_or_else(|| Checkpoint::new(lease));
         let mut store = |checkpoint: &Checkpoint| -> Result<()> {
@@ -110,7 +114,7 @@ impl Attempt<'_> {
         };
 
         // The file comes before all that it names, so that an interrupted checkpoint can be deleted.
-        writer.connect(&checkpoint, lease)?;
+        writer.connect(&checkpoint, pager)?;
         writer.add_bricks(&mut checkpoint, lease);
         store(&checkpoint)?;
         let folder = disk_folder::of_checkpoint(path, &checkpoint);
@@ -121,15 +125,14 @@ impl Attempt<'_> {
         let (pause_start, taken) = (Instant::now(), SystemTime::now());
         let (manifest, state, packets, frozen) = machine.while_paused(|| {
             let state = machine.save()?;
-            copies.iter_mut().try_for_each(DiskCopy::freeze)?;
+            copies.iter_mut().for_each(DiskCopy::freeze);
             let packets = Vec::from_iter(machine.backends.nics.iter().map(|nic| nic.output.mark()));
             Ok((machine.manifest(config.clone()), state, packets, pager.freeze()?))
         })?;
         let pause = pause_start.elapsed();
 
         let bytes = frozen.seal(writer, &checkpoint)?;
-        let disks = copies.into_iter().map(|copy| copy.finish(histories));
-        let disks: BTreeMap<_, _> = disks.collect::<Result<_>>()?;
+        let disks = DiskCopy::finish_all(copies, histories)?;
         // Listed now: if the bricks accept the generation, no later owner has added any of these.
         let mut unused_layers = disk_folder::list(&folder);
         unused_layers.retain(|name| !disks.values().any(|names| names.contains(name)));
@@ -143,6 +146,7 @@ impl Attempt<'_> {
 
         // A take-over uses the schedule's file, so no other checkpoint may release packets.
         if schedule.is_some() {
+            *scheduled = Some(checkpoint.clone());
             machine
                 .backends
                 .nics

@@ -45,6 +45,11 @@ pub(super) fn for_new_clone(path: &Path) -> PathBuf {
     path.with_file_name(random_name("brickvm-", CLONE_EXTENSION))
 }
 
+/// Returns a new file beside the disk at `path`, which is to replace it.
+pub(super) fn staging_file(path: &Path) -> PathBuf {
+    path.with_file_name(random_name("brickvm-", "partial"))
+}
+
 /// Returns whether `folder` looks like a result of [`for_new_clone`].
 pub(super) fn is_of_clone(folder: &Path) -> bool {
     let name = folder.file_name().and_then(|name| name.to_str()).unwrap_or_default();
@@ -92,6 +97,7 @@ pub(super) fn list(folder: &Path) -> BTreeSet<String> {
 
 /// Removes `folder` and the layers in it, if it exists. Fails if it holds anything else.
 pub(super) fn remove(folder: &Path) -> io::Result<()> {
-    list(folder).iter().try_for_each(|name| fs::remove_file(folder.join(name)))?;
+    // Another process may be removing them too. One that stays makes the last step fail.
+    list(folder).iter().for_each(|name| _ = fs::remove_file(folder.join(name)));
     fs::remove_dir(folder).or_else(|error| if folder.exists() { Err(error) } else { Ok(()) })
 }

@@ -9,6 +9,7 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::thread;
 
 use devices::{Backup, Clusters, Disk};
 use disk_path::DiskFormat;
@@ -72,25 +73,6 @@ pub(super) fn mark_owner(machine: &Machine, lease: &Lease) {
     machine.backends.disks().for_each(|disk| disk.mark_owner(lease.lineage_id()));
 }
 
-/// The file of a layer that is being written. It is removed unless it is kept.
-struct NewLayer {
-    name: String,
-    path: Option<PathBuf>,
-    /// The clusters of the layers that this one replaces.
-    replaced: Clusters,
-    /// The open file, until the backup has it.
-    target: Option<Disk>,
-    backup: Option<Backup>,
-}
-
-impl Drop for NewLayer {
-    fn drop(&mut self) {
-        if let Some(path) = &self.path {
-            let _ = fs::remove_file(path);
-        }
-    }
-}
-
 /// The copying of one disk for one checkpoint.
 pub(super) struct DiskCopy {
     id: String,
@@ -98,7 +80,8 @@ pub(super) struct DiskCopy {
     /// The layers that stay, in the checkpoint's folder.
     below: DiskHistory,
     has_linked: bool,
-    new: Option<NewLayer>,
+    /// The contents of the new layer, once the disk is frozen and if it has changed.
+    backup: Option<Backup>,
 }
 
 impl DiskCopy {
@@ -122,63 +105,64 @@ impl DiskCopy {
             }
             below.folder = folder.to_owned();
             let has_linked = linked.unwrap_or(false);
-            let mut copy = Self { id: drive.id.clone(), disk, below, has_linked, new: None };
-            copy.create_layer_if_needed()?;
-            copies.push(copy);
+            copies.push(Self { id: drive.id.clone(), disk, below, has_linked, backup: None });
         }
         Ok(copies)
     }
 
-    fn create_layer_if_needed(&mut self) -> Result<()> {
+    /// Fixes the contents that the copy will have. No request may be in flight. This does no I/O.
+    pub(super) fn freeze(&mut self) {
         let changed = self.disk.changes().unwrap_or_default();
-        if self.new.is_some() || (changed.count() == 0 && !self.below.layers.is_empty()) {
-            return Ok(());
+        if changed.count() > 0 || self.below.layers.is_empty() {
+            let replaced = self.below.make_room(changed);
+            let differing = Some(&replaced).filter(|_| !self.below.layers.is_empty());
+            self.backup = Some(self.disk.start_backup(differing));
         }
-        let replaced = self.below.make_room(changed);
-        let name = disk_folder::new_layer_name();
-        let path = self.below.folder.join(&name);
+    }
+
+    /// Writes the new layer to `path`, and returns its clusters.
+    fn write_layer(&self, backup: Backup, path: &Path) -> Result<Clusters> {
+        let (folder, error) = (&self.below.folder, Error::device("drive", &self.id));
         let backing = self.below.names().last().map(String::as_str);
-        let new = self.new.insert(NewLayer {
-            name,
-            path: Some(path.clone()),
-            replaced,
-            target: None,
-            backup: None,
-        });
-        let target = Disk::create(&path, self.disk.size(), DiskFormat::Qcow2, backing);
-        new.target = Some(target.map_err(Error::device("drive", &self.id))?);
-        Ok(())
-    }
-
-    /// Fixes the contents that the copy will have. No request may be in flight.
-    pub(super) fn freeze(&mut self) -> Result<()> {
-        self.create_layer_if_needed()?;
-        if let Some(new) = &mut self.new {
-            let differing = Some(&new.replaced).filter(|_| !self.below.layers.is_empty());
-            new.backup = new.target.take().map(|target| self.disk.start_backup(target, differing));
-        }
-        Ok(())
-    }
-
-    /// Completes the copy while the guest runs on, and records it in `histories`. Returns the drive's
-    /// id, and the names of its layers.
-    pub(super) fn finish(
-        mut self,
-        histories: &mut BTreeMap<String, DiskHistory>,
-    ) -> Result<(String, Vec<String>)> {
-        let folder = &self.below.folder;
+        let target =
+            Disk::create(path, self.disk.size(), DiskFormat::Qcow2, backing).map_err(&error)?;
         // This comes first: once the backup has finished, the dirty bitmap refers to the new layer.
-        if self.has_linked || self.new.is_some() {
+        disk_folder::sync(folder).map_err(CheckpointError::folder(folder))?;
+        backup.finish(&target).map_err(error)
+    }
+
+    /// Completes the copy, and returns the drive's id with its new history.
+    fn finish(mut self) -> Result<(String, DiskHistory)> {
+        let folder = &self.below.folder;
+        if let Some(backup) = self.backup.take() {
+            let name = disk_folder::new_layer_name();
+            let path = folder.join(&name);
+            let clusters =
+                self.write_layer(backup, &path).inspect_err(|_| _ = fs::remove_file(&path))?;
+            self.below.layers.push(Layer { name, clusters: Some(clusters) });
+        } else if self.has_linked {
             disk_folder::sync(folder).map_err(CheckpointError::folder(folder))?;
         }
-        if let Some(new) = &mut self.new {
-            let backup = new.backup.take().expect("the disk has been frozen");
-            let clusters = backup.finish().map_err(Error::device("drive", &self.id))?;
-            new.path = None;
-            self.below.layers.push(Layer { name: new.name.clone(), clusters: Some(clusters) });
-        }
-        let names = self.below.names().cloned().collect();
-        histories.insert(self.id.clone(), self.below);
-        Ok((self.id, names))
+        Ok((self.id, self.below))
+    }
+
+    /// Completes all `copies` at once while the guest runs on, and records them in `histories`.
+    /// Returns the names of each drive's layers.
+    pub(super) fn finish_all(
+        copies: Vec<Self>,
+        histories: &mut BTreeMap<String, DiskHistory>,
+    ) -> Result<BTreeMap<String, Vec<String>>> {
+        let record = |thread: thread::ScopedJoinHandle<Result<(String, DiskHistory)>>| {
+            let (id, history) = thread.join().expect("it does not panic")?;
+            let names = history.names().cloned().collect();
+            histories.insert(id.clone(), history);
+            Ok((id, names))
+        };
+        thread::scope(|scope| {
+            let threads =
+                Vec::from_iter(copies.into_iter().map(|copy| scope.spawn(|| copy.finish())));
+            // Every copy that has succeeded is recorded, even after one that has failed.
+            Vec::from_iter(threads.into_iter().map(record)).into_iter().collect()
+        })
     }
 }

@@ -35,6 +35,10 @@ pub enum CheckpointError {
     Folder { path: PathBuf, cause: io::Error },
     #[error("drive {id}: {cause}")]
     Drive { id: String, cause: String },
+    #[error("the path {0:?} is not UTF-8, which a checkpoint needs")]
+    NotText(PathBuf),
+    #[error("the checkpoint's file {0:?} is gone; put it back, or end the schedule")]
+    Removed(PathBuf),
     #[error("the VM has no schedule of checkpoints")]
     NoSchedule,
     #[error("interval_ms must be from 1 to 86400000, which is a day")]

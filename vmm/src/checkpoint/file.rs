@@ -34,7 +34,12 @@ pub(super) fn resolve(path: &Path) -> Result<PathBuf> {
             path.parent().zip(path.file_name()).ok_or(io::ErrorKind::InvalidFilename)?;
         Ok(folder.canonicalize()?.join(name))
     };
-    path.canonicalize().or_else(in_folder).map_err(read_error(path))
+    require_text(path.canonicalize().or_else(in_folder).map_err(read_error(path))?)
+}
+
+/// Fails unless `path` is UTF-8, as all that is stored with a checkpoint must be.
+pub(super) fn require_text(path: PathBuf) -> Result<PathBuf> {
+    if path.to_str().is_some() { Ok(path) } else { Err(CheckpointError::NotText(path)) }
 }
 
 /// Decodes the `bytes` of a file. `path` is only for error messages.
@@ -93,7 +98,9 @@ pub(super) fn write(path: &Path, checkpoint: &Checkpoint) -> Result<()> {
 }
 
 pub(super) fn remove(path: &Path) -> Result<()> {
-    std::fs::remove_file(path).map_err(write_error(path))
+    std::fs::remove_file(path)
+        .or_else(|error| if path.exists() { Err(error) } else { Ok(()) })
+        .map_err(write_error(path))
 }
 
 #[cfg(test)]

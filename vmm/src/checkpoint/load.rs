@@ -4,12 +4,15 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use devices::Clusters;
-use remote_mem::{Checkpoint, Fork, HeldCheckpoint, LeaseSettings, Term};
+use remote_mem::{Checkpoint, Fork, HeldCheckpoint, LeaseSettings, Term, UserfaultSupport};
 
 use super::load_disks::{Created, SavedDisk};
-use super::{CheckpointError, CheckpointHandover, SavedVm, check_supported, disk_folder, file};
+use super::{
+    CheckpointError, CheckpointHandover, SavedVm, check_supported, disk_folder, file,
+    with_absolute_paths,
+};
 use crate::host::Host;
-use crate::machine::{Machine, Manifest};
+use crate::machine::Machine;
 use crate::{MacAddress, Overrides, Result, VmConfig};
 
 /// How often loading starts again with a newer generation, if a schedule has removed the disks of
@@ -93,6 +96,7 @@ impl Loader<'_> {
         }
         self.overrides.apply(config)?;
         check_supported(config)?;
+        *config = with_absolute_paths(config.clone())?;
         let folder = disk_folder::of_checkpoint(&self.path, &checkpoint);
         Ok(Found { checkpoint, held, saved, folder })
     }
@@ -141,9 +145,14 @@ impl Loader<'_> {
     }
 
     fn take_over(&self, force: bool) -> Result<Loaded> {
-        let term = self.rehearse(force)?.held.fence()?;
+        let mut term = self.rehearse(force)?.held.fence()?;
         // The owner may have completed another generation before the fence.
-        let found = self.find_fenceable(force)?;
+        let found = loop {
+            let found = self.find_fenceable(force)?;
+            if !found.held.extend_fence(&mut term)? {
+                break found;
+            }
+        };
         let (owner, timeout) = (found.checkpoint.lineage_id(), self.settings.timeout);
         let schedule = found.saved.schedule.clone();
         let mut handover = CheckpointHandover {
@@ -160,7 +169,9 @@ impl Loader<'_> {
             {
                 disk_folder::create(folder).map_err(CheckpointError::folder(folder))?;
             }
-            let history = found.disk(&drive.id).restore(drive, owner, timeout)?;
+            let history = found
+                .disk(&drive.id)
+                .restore(drive, owner, timeout, || Ok(found.held.confirm(&term)?))?;
             handover.disks.insert(drive.id.clone(), (history, Clusters::default()));
         }
         let loaded = self.build(found, Some(term), handover)?;
@@ -191,10 +202,11 @@ impl Loader<'_> {
                 Err(error) => return Err(error),
             }
         };
-        let mut config = VmConfig { remote_memory: None, ..found.config().clone() };
-        config.drives.retain(|drive| drive.read_only);
-        let manifest = Manifest::without_disk_sizes(config, found.saved.manifest.cpu.clone());
-        Machine::rebuild(&manifest, None, true, self.host).map(|_| found)
+        found.held.check_forkable()?;
+        UserfaultSupport::detect()?;
+        let machine =
+            Machine::rebuild(&found.saved.manifest.for_rehearsal(), None, true, self.host)?;
+        machine.backends.lock_disks().map(|()| found)
     }
 
     fn check_disks(&self, found: &Found, force: bool) -> Result<()> {
@@ -214,8 +226,9 @@ impl Loader<'_> {
         handover: CheckpointHandover,
     ) -> Result<Loaded> {
         let Found { held, saved: SavedVm { manifest, state, .. }, .. } = found;
+        let is_take_over = term.is_some();
         let Fork { table, stored, .. } = held.fork(term)?;
-        let machine = Machine::rebuild(&manifest, Some(table.clone()), term.is_some(), self.host)
+        let machine = Machine::rebuild(&manifest, Some(table.clone()), is_take_over, self.host)
             .inspect_err(|_| table.release_best_effort(&self.settings))?;
         machine.ram.arm_release();
         let pager = machine.ram.pager().expect("the RAM is paged");

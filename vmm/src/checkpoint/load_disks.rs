@@ -129,13 +129,19 @@ impl SavedDisk<'_> {
         force: bool,
         timeout: Duration,
     ) -> Result<()> {
-        if disk_path::is_url(&drive.path) && !force {
-            let cause = "an NBD server cannot fence the old VMM; if you are sure that it is dead, force \
-                the take-over";
-            return Err(CheckpointError::drive(self.id, cause).into());
+        let refuse = |cause: String| Err(CheckpointError::drive(self.id, cause).into());
+        let path = &drive.path;
+        if !disk_path::is_url(path) && !path.exists() {
+            return match path.starts_with("/dev") {
+                true => refuse(format!("the device {path:?} is missing")),
+                false => self.check_replaceable(path),
+            };
         }
-        if !disk_path::is_url(&drive.path) && !drive.path.exists() {
-            return Ok(());
+        if !path.is_file() && !force {
+            return refuse(format!(
+                "{path:?} is not a file, so the old VMM cannot be kept from writing to it; if you are \
+                 sure that it is dead, force the take-over"
+            ));
         }
         let disk = drive.open(timeout)?;
         let size = self.open()?.size();
@@ -145,25 +151,42 @@ impl SavedDisk<'_> {
                 drive.path,
                 disk.size()
             );
-            return Err(CheckpointError::drive(self.id, cause).into());
+            return refuse(cause);
         }
-        if disk.is_marked_by(owner) { Ok(()) } else { disk.lock().map_err(self.error()) }
+        if path.is_file() && disk.is_marked_by(owner) {
+            self.check_replaceable(path)
+        } else {
+            disk.lock().map_err(self.error())
+        }
+    }
+
+    /// Fails unless a file can be made beside `path`.
+    fn check_replaceable(&self, path: &Path) -> Result<()> {
+        let staging = disk_folder::staging_file(&path.canonicalize().unwrap_or(path.to_owned()));
+        let created = fs::File::create_new(&staging).and_then(|_| fs::remove_file(&staging));
+        Ok(created.map_err(|cause| {
+            CheckpointError::drive(self.id, format!("cannot create {path:?}: {cause}"))
+        })?)
     }
 
     /// Gives the disk of `drive` the checkpoint's contents, once the VM's former owner is fenced.
     ///
     /// If that owner is frozen or cut off, it still has the disk open, and could write to it later.
-    /// Then a new file takes the disk's name.
+    /// Then a new file takes the disk's name. `confirm` is called just before the disk is changed, and
+    /// must fail if a later take-over has begun.
     pub(super) fn restore(
         &self,
         drive: &Drive,
         owner: u32,
         timeout: Duration,
+        confirm: impl Fn() -> Result<()>,
     ) -> Result<DiskHistory> {
         let history = DiskHistory::inherited(self.folder, self.layers);
         if !disk_path::is_url(&drive.path) && !drive.path.exists() {
             let format = drive.format.or(DiskFormat::from_extension(&drive.path));
-            return self.replace(&drive.path, format.unwrap_or(DiskFormat::Raw)).map(|()| history);
+            return self
+                .replace(&drive.path, format.unwrap_or(DiskFormat::Raw), confirm)
+                .map(|()| history);
         }
         let (disk, start) = (drive.open(timeout)?, Instant::now());
         let is_file = drive.path.is_file();
@@ -178,20 +201,27 @@ impl SavedDisk<'_> {
                     thread::sleep(UNLOCK_POLL_INTERVAL);
                 }
                 Err(HostError::Locked(_)) if is_file && is_owner_s => {
-                    return self.replace(&drive.path, disk.format()).map(|()| history);
+                    return self.replace(&drive.path, disk.format(), confirm).map(|()| history);
                 }
                 result => break result.map_err(self.error())?,
             }
         }
+        disk.mark_owner(owner);
+        confirm()?;
         disk.restore_from(&self.open()?).map_err(self.error()).map(|()| history)
     }
 
     /// Puts a copy of the disk in the place of the file at `path`, if there is one.
-    fn replace(&self, path: &Path, format: DiskFormat) -> Result<()> {
+    fn replace(
+        &self,
+        path: &Path,
+        format: DiskFormat,
+        confirm: impl Fn() -> Result<()>,
+    ) -> Result<()> {
         let path = path.canonicalize().unwrap_or(path.to_owned());
-        let staging = with_suffix(&path, ".partial");
-        let _ = fs::remove_file(&staging);
+        let staging = disk_folder::staging_file(&path);
         self.copy_to(&staging, format)?;
+        confirm().inspect_err(|_| _ = fs::remove_file(&staging))?;
         let rename = || -> io::Result<()> {
             if let Ok(old) = path.metadata() {
                 fs::File::open(&staging)?.set_permissions(old.permissions())?;

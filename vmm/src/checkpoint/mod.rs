@@ -32,8 +32,9 @@ use std::time::SystemTime;
 
 use devices::Clusters;
 use parking_lot::Mutex;
-use remote_mem::{CheckpointWriter, HeldCheckpoint};
+use remote_mem::{Checkpoint, CheckpointWriter, HeldCheckpoint, Lease};
 use serde::{Deserialize, Serialize};
+use serde_bytes::ByteBuf;
 use vm_types::ScheduleSettings;
 
 pub(crate) use create::create;
@@ -52,6 +53,8 @@ use crate::stored_format::{FrameError, StoredFormat};
 use crate::{Result, VmConfig};
 
 const SAVED_VM_FORMAT: StoredFormat = StoredFormat { magic: *b"brickVMS", version: 1 };
+/// The most bytes of held frames that a migration carries. The rest is lost, as on any network.
+const MAX_MIGRATED_FRAME_BYTES: usize = 1 << 20;
 
 /// What the bricks keep of a VM besides its RAM. Its field names are a stored format.
 #[derive(Serialize, Deserialize)]
@@ -86,6 +89,8 @@ impl SavedVm {
 struct History {
     writer: CheckpointWriter,
     disks: BTreeMap<String, DiskHistory>,
+    /// What the schedule's file has held, for when that is gone.
+    scheduled: Option<Checkpoint>,
 }
 
 /// All that a machine knows of its checkpoints.
@@ -108,6 +113,8 @@ pub(crate) struct CheckpointHandover {
     files: Vec<PathBuf>,
     schedule: Option<ScheduleSettings>,
     clone_folder: Option<PathBuf>,
+    /// The frames that each NIC holds.
+    held_frames: Vec<Vec<ByteBuf>>,
     /// Whether a take-over has begun the VM's lease, so that earlier ones may be left on some bricks.
     is_taken_over: bool,
 }
@@ -138,7 +145,13 @@ impl Checkpoints {
         let with_changes = |(id, disk): (&String, &DiskHistory)| {
             Some((id.clone(), (disk.clone(), machine.backends.drive(id)?.disk().changes()?)))
         };
+        let nics = &machine.backends.nics;
+        let frames =
+            nics.iter().map(|nic| nic.output.oldest_frames(MAX_MIGRATED_FRAME_BYTES / nics.len()));
         CheckpointHandover {
+            held_frames: frames
+                .map(|frames| frames.into_iter().map(ByteBuf::from).collect())
+                .collect(),
             writer: history.writer.successor(),
             disks: history.disks.iter().filter_map(with_changes).collect(),
             files: self.upkeep.files(),
@@ -148,12 +161,30 @@ impl Checkpoints {
         }
     }
 
-    /// Deletes the temporary disks of a clone that has ended.
-    pub(crate) fn remove_clone_folder(&self) {
-        if let Some(folder) = self.clone_folder.lock().take()
-            && let Err(error) = disk_folder::remove(&folder)
+    /// Lets a take-over tell that this process has the disks, which it has just locked.
+    pub(crate) fn mark_disks(&self, machine: &Machine) {
+        if let Some(lease) = machine.ram.lease().filter(|_| !self.upkeep.files().is_empty()) {
+            disks::mark_owner(machine, lease);
+        }
+    }
+
+    /// Cleans up after a VM that ends here: deletes a clone's temporary disks, and sends the last
+    /// packets of a guest that has shut down. It does neither if the VM may have been taken over.
+    pub(crate) fn end(&self, machine: &Machine) {
+        let folder = self.clone_folder.lock().take();
+        let has_shut_down = machine.vm.stop.lock().is_some() && self.schedule.lock().is_some();
+        if folder.is_none() && !has_shut_down {
+            return;
+        }
+        let may_have_successor = !self.upkeep.files().is_empty()
+            && !machine.ram.lease().is_some_and(Lease::is_confirmed_owner);
+        if has_shut_down && !may_have_successor {
+            machine.backends.nics.iter().for_each(|nic| nic.output.stop_holding());
+        }
+        if let Some(folder) = folder
+            && (may_have_successor || disk_folder::remove(&folder).is_err())
         {
-            log::warn!("the clone's disks are left in {folder:?}: {error}");
+            log::warn!("the clone's disks are left in {folder:?}");
         }
     }
 }
@@ -174,17 +205,28 @@ impl CheckpointHandover {
         drop(history);
         *checkpoints.clone_folder.lock() =
             self.clone_folder.filter(|folder| disk_folder::is_of_clone(folder));
-        if !self.files.is_empty() {
-            disks::mark_owner(machine, pager.lease());
-        }
         if self.is_taken_over {
             checkpoints.upkeep.fence_again(pager.lease());
         }
         if let Some(settings) = self.schedule {
             schedule::resume_schedule(machine, shared, settings)?;
         }
+        for (nic, frames) in machine.backends.nics.iter().zip(self.held_frames) {
+            frames.iter().for_each(|frame| nic.output.send(frame));
+        }
         self.files.iter().try_for_each(|path| checkpoints.upkeep.watch(path, pager))
     }
+}
+
+/// Returns `config` with paths of files that mean the same in any working directory.
+fn with_absolute_paths(mut config: VmConfig) -> std::result::Result<VmConfig, CheckpointError> {
+    let drives = config.drives.iter_mut().map(|drive| &mut drive.path);
+    let boot =
+        config.boot.iter_mut().flat_map(|boot| boot.initrd.iter_mut().chain([&mut boot.kernel]));
+    for path in drives.chain(boot).filter(|path| !disk_path::is_url(path)) {
+        *path = file::require_text(std::path::absolute(&*path).unwrap_or(path.clone()))?;
+    }
+    Ok(config)
 }
 
 /// Fails, and says why, if a VM with this `config` cannot have checkpoints.

@@ -1,19 +1,21 @@
 //! A schedule: the thread that takes a checkpoint at each interval, and as soon as a packet waits for
 //! one.
 
+use std::path::Path;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, SyncSender};
 use std::sync::{Arc, Weak};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
+use remote_mem::BrickError;
 use vm_types::{ScheduleReport, ScheduleSettings};
 
 use super::create::{Cost, RETRY_DELAY, take, take_with_retries};
-use super::{CheckpointError, file};
+use super::{CheckpointError, disk_folder, file};
 use crate::machine::Machine;
 use crate::shared::Shared;
-use crate::{Result, VmConfig};
+use crate::{Error, Result, VmConfig};
 
 const MAX_INTERVAL_MS: u32 = 86_400_000;
 /// The bounds of the time for which the guest runs undisturbed between two checkpoints. Within them,
@@ -127,8 +129,10 @@ pub(crate) fn start_schedule(
         return install(machine, shared, settings).map(|schedule| schedule.record(&first));
     }
     // A first checkpoint may take long, so packets are held only from the second on.
-    take(None)?;
     let earlier = machine.checkpoints.schedule_settings();
+    if earlier.as_ref().is_none_or(|earlier| earlier.path != path) {
+        take(None)?;
+    }
     let schedule = install(machine, shared, settings.clone())?;
     let result = take(Some(&settings));
     schedule.record(&result);
@@ -156,6 +160,25 @@ pub(crate) fn stop_schedule(machine: &Machine) -> Result<()> {
     machine.checkpoints.upkeep.set_scheduled(None);
     machine.backends.nics.iter().for_each(|nic| nic.output.stop_holding());
     Ok(())
+}
+
+/// Ends the schedule if `error` comes of the deletion of its checkpoint at `path`, and returns whether
+/// it has. A file that has only been moved could still be used for a take-over.
+fn end_if_deleted(machine: &Machine, path: &Path, error: &Error) -> bool {
+    let last = machine.checkpoints.history.lock().scheduled.clone();
+    let Some((last, lease)) = last.zip(machine.ram.lease()) else { return false };
+    let is_deleted = match error {
+        Error::Memory(remote_mem::Error::Refused { cause: BrickError::Deleted, .. }) => true,
+        Error::Checkpoint(CheckpointError::Removed(_)) => last.is_deleted(lease.settings()),
+        _ => false,
+    };
+    if is_deleted {
+        log::warn!("the checkpoint {path:?} has been deleted, so its schedule ends");
+        // The attempt that has just failed may have made new files.
+        let _ = disk_folder::remove(&disk_folder::of_checkpoint(path, &last));
+        let _ = stop_schedule(machine);
+    }
+    is_deleted
 }
 
 /// The state of a schedule's thread.
@@ -201,7 +224,14 @@ impl Runner {
             .filter(|machine| Arc::as_ptr(machine) == self.machine.as_ptr())?;
         let schedule = self.schedule.upgrade()?;
         let (start, config) = (Instant::now(), shared.state.lock().config.clone());
-        let result = take(&machine, &config, &schedule.settings.path, Some(&schedule.settings));
+        let path = &schedule.settings.path;
+        let result = match path.exists() {
+            true => take(&machine, &config, path, Some(&schedule.settings)),
+            false => Err(CheckpointError::Removed(path.clone()).into()),
+        };
+        if result.as_ref().is_err_and(|error| end_if_deleted(&machine, path, error)) {
+            return None;
+        }
         schedule.record(&result);
         Some((start, result))
     }

@@ -76,7 +76,7 @@ impl Vmm {
 
     /// Whether there is a VM, and whether it runs.
     pub fn state(&self) -> RunState {
-        match self.shared.machine().map(|machine| machine.is_running()) {
+        match self.shared.machine().map(|machine| machine.appears_running()) {
             Err(_) => RunState::Idle,
             Ok(true) => RunState::Running,
             Ok(false) => RunState::Paused,
@@ -389,14 +389,11 @@ impl Vmm {
                 break Ok(ExitReason::Quit);
             };
             // During a migration the request travels with the VM.
-            let (Some(_operation), Ok(machine)) =
-                (self.shared.lock_unless_quitting(), self.shared.machine())
-            else {
-                continue;
-            };
-            if machine.is_taken_over() {
+            let (operation, machine) = (self.shared.lock_unless_ending(), self.shared.machine());
+            if machine.as_ref().is_ok_and(|machine| machine.is_taken_over()) {
                 break Err(Error::TakenOver);
             }
+            let (Some(_operation), Ok(machine)) = (operation, machine) else { continue };
             let stop = machine.vm.stop.lock().clone();
             match (stop, self.config().on_reboot) {
                 (None, _) => stalls::reconcile(&machine, &self.shared.host.observers),

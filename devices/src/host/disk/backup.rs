@@ -1,14 +1,16 @@
 //! Point-in-time copies of a disk that is in use, as with QEMU's backup job.
 //!
 //! From its first backup on, a disk keeps a dirty bitmap of the clusters that have changed, so that
-//! the next backup copies only those. While a backup runs, a cluster that it still needs is copied
-//! before the guest overwrites it.
+//! the next backup copies only those. While a backup runs, a cluster that it still needs is saved
+//! in memory before the guest overwrites it. So the guest does not wait for the backup's target,
+//! unless too much has been saved.
 
 use std::io;
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::Duration;
 
-use parking_lot::MutexGuard;
+use parking_lot::{Condvar, MutexGuard};
 use roaring::RoaringBitmap;
 use serde::{Deserialize, Serialize};
 
@@ -17,6 +19,10 @@ use crate::HostError;
 
 /// The unit of tracking and copying. It is also the cluster size of the images that are created.
 const CLUSTER_SIZE: u64 = ZEROS.len() as u64;
+/// The most clusters that are saved in memory: 32 MiB.
+const MAX_SAVED_CLUSTERS: usize = 512;
+/// How long a write waits for room among those, before the backup is given up.
+const MAX_WAIT: Duration = Duration::from_secs(10);
 
 /// A set of a disk's 64 KiB clusters.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -48,43 +54,36 @@ pub(super) struct Tracker {
 
 /// A backup in progress.
 struct Job {
-    target: Disk,
-    /// Whether the target has no backing file, so that zeros need not be written to it.
-    is_full: bool,
+    /// The clusters that the backup needs, and that have not changed since it began.
     pending: RoaringBitmap,
-    /// The clusters that the target has.
-    copied: RoaringBitmap,
+    /// The clusters that it needs, and that have changed, with their earlier contents.
+    saved: Vec<(u32, Vec<u8>)>,
+    /// Signalled when `saved` has room again.
+    has_room: Arc<Condvar>,
     /// The first error. It fails the backup, and never the guest's request.
     result: Result<(), HostError>,
-    buffer: Vec<u8>,
 }
 
 impl Job {
-    /// Copies a pending `cluster` of `source`.
-    fn copy(&mut self, source: &Disk, cluster: u32) {
+    /// Moves a pending `cluster` of `source` to the saved ones.
+    fn save(&mut self, source: &Disk, cluster: u32) {
         self.pending.remove(cluster);
-        let bytes = source.cluster_bytes(cluster);
-        let buffer = &mut self.buffer[..source.cluster_size(cluster)];
-        let read = source.read(bytes.start, buffer).map_err(HostError::disk(&source.path));
-        let is_zero = *buffer == ZEROS[..buffer.len()];
-        if read.is_ok() && is_zero && self.is_full {
-            return;
-        }
-        self.copied.insert(cluster);
-        let written = read.and_then(|()| {
-            let target = &self.target;
-            let result = if is_zero {
-                target.write_zeroes(bytes, true)
-            } else {
-                target.write(bytes.start, buffer)
-            };
-            result.map_err(HostError::disk(&target.path))
-        });
-        if written.is_err() {
-            self.result = written;
-            self.pending.clear();
+        let mut contents = vec![0; source.cluster_size(cluster)];
+        match source.read(source.cluster_bytes(cluster).start, &mut contents) {
+            Ok(()) => self.saved.push((cluster, contents)),
+            Err(cause) => self.fail(HostError::disk(&source.path)(cause)),
         }
     }
+
+    fn fail(&mut self, error: HostError) {
+        self.result = Err(error);
+        self.pending.clear();
+        self.saved.clear();
+    }
+}
+
+fn job(tracker: &mut Option<Tracker>) -> Option<&mut Job> {
+    tracker.as_mut()?.job.as_deref_mut()
 }
 
 /// A backup that [`Disk::start_backup`] has begun. Dropping it unfinished makes the next one include
@@ -93,6 +92,9 @@ pub struct Backup {
     source: Arc<Disk>,
     /// What had changed before this backup, or `None` if that was not known.
     earlier_changes: Option<RoaringBitmap>,
+    /// Whether the target has no backing file, so that zeros need not be written to it.
+    is_full: bool,
+    has_room: Arc<Condvar>,
     is_finished: bool,
 }
 
@@ -114,15 +116,24 @@ impl Disk {
         if offset >= self.size() { all } else { clusters_of(&(offset..offset)).start }
     }
 
-    /// Records that `bytes` are about to change, and first copies what a backup needs of them.
+    /// Records that `bytes` are about to change, and first saves what a backup needs of them.
     pub(super) fn before_change(&self, bytes: &Range<u64>) {
-        let Some(Tracker { dirty, job }) = &mut *self.tracker.lock() else { return };
-        let clusters = clusters_of(bytes);
-        dirty.insert_range(clusters.clone());
-        if let Some(job) = job {
-            while let Some(cluster) = job.pending.range(clusters.clone()).next() {
-                job.copy(self, cluster);
+        let (mut tracker, clusters) = (self.tracker.lock(), clusters_of(bytes));
+        let mut has_timed_out = false;
+        while let Some(job) = job(&mut tracker)
+            && let Some(cluster) = job.pending.range(clusters.clone()).next()
+        {
+            if job.saved.len() < MAX_SAVED_CLUSTERS {
+                job.save(self, cluster);
+            } else if has_timed_out {
+                let cause = io::Error::other("its backup cannot be written fast enough");
+                job.fail(HostError::disk(&self.path)(cause));
+            } else {
+                has_timed_out = job.has_room.clone().wait_for(&mut tracker, MAX_WAIT).timed_out();
             }
+        }
+        if let Some(tracker) = &mut *tracker {
+            tracker.dirty.insert_range(clusters);
         }
     }
 
@@ -137,12 +148,11 @@ impl Disk {
         *self.tracker.lock() = Some(Tracker { dirty, job: None });
     }
 
-    /// Starts to copy the disk's present contents to `target`, which must be locked. No request may
-    /// be in flight, but any may follow.
+    /// Starts a backup of the disk's present contents. No request may be in flight, but any may follow.
     ///
     /// With `None`, the target must be all zeros. Otherwise it must differ from the disk's last backup
     /// only in the clusters given, and only those and the [changed](Self::changes) ones are copied.
-    pub fn start_backup(self: &Arc<Self>, target: Self, differing: Option<&Clusters>) -> Backup {
+    pub fn start_backup(self: &Arc<Self>, differing: Option<&Clusters>) -> Backup {
         let mut tracker = self.tracker.lock();
         let earlier_changes = tracker.take().map(|tracker| tracker.dirty);
         let all = clusters_of(&(0..self.size()));
@@ -152,16 +162,16 @@ impl Disk {
             None => _ = pending.insert_range(all.clone()),
         }
         pending.remove_range(all.end..);
-        let job = Job {
-            target,
-            is_full: differing.is_none(),
-            pending,
-            copied: RoaringBitmap::new(),
-            result: Ok(()),
-            buffer: ZEROS.to_vec(),
-        };
+        let has_room = Arc::new(Condvar::new());
+        let job = Job { pending, saved: Vec::new(), has_room: has_room.clone(), result: Ok(()) };
         *tracker = Some(Tracker { dirty: RoaringBitmap::new(), job: Some(job.into()) });
-        Backup { source: self.clone(), earlier_changes, is_finished: false }
+        Backup {
+            source: self.clone(),
+            earlier_changes,
+            is_full: differing.is_none(),
+            has_room,
+            is_finished: false,
+        }
     }
 
     /// Makes this disk's contents those of `source`, which has the same size, by writing only the
@@ -195,26 +205,46 @@ impl Disk {
 }
 
 impl Backup {
-    /// Copies the rest, and makes the target durable. Returns the clusters that it has been given.
-    pub fn finish(mut self) -> Result<Clusters, HostError> {
+    /// Returns the next cluster to copy, with its contents. After the last, it ends the job.
+    fn next_cluster(&self) -> Result<Option<(u32, Vec<u8>)>, HostError> {
         let source = &*self.source;
-        let job = loop {
-            let mut guard = source.tracker.lock();
-            let slot = &mut guard.as_mut().expect("the disk has a backup").job;
-            let job = slot.as_mut().expect("only this value ends the job");
-            let Some(cluster) = job.pending.min() else { break slot.take().expect("it is there") };
-            let used = if job.is_full { source.next_used_cluster(cluster) } else { cluster };
-            if used > cluster {
-                job.pending.remove_range(cluster..used);
-            } else {
-                job.copy(source, cluster);
+        let mut tracker = source.tracker.lock();
+        loop {
+            let job = job(&mut tracker).expect("only this value ends the job");
+            if let Some(saved) = job.saved.pop() {
+                self.has_room.notify_all();
+                // The guest's writes wait for this lock.
+                MutexGuard::unlock_fair(tracker);
+                return Ok(Some(saved));
             }
-            // The guest's writes wait for this lock.
-            MutexGuard::unlock_fair(guard);
-        };
-        job.result.and_then(|()| job.target.sync())?;
+            let Some(cluster) = job.pending.min() else {
+                let ended = tracker.as_mut().and_then(|tracker| tracker.job.take());
+                return ended.expect("it is there").result.map(|()| None);
+            };
+            match if self.is_full { source.next_used_cluster(cluster) } else { cluster } {
+                used if used > cluster => _ = job.pending.remove_range(cluster..used),
+                _ => job.save(source, cluster),
+            }
+        }
+    }
+
+    /// Copies the contents to `target`, which must be locked, and makes it durable. Returns the
+    /// clusters that it has been given.
+    pub fn finish(mut self, target: &Disk) -> Result<Clusters, HostError> {
+        let mut copied = RoaringBitmap::new();
+        while let Some((cluster, contents)) = self.next_cluster()? {
+            let bytes = self.source.cluster_bytes(cluster);
+            let result = match contents == ZEROS[..contents.len()] {
+                true if self.is_full => continue,
+                true => target.write_zeroes(bytes, true),
+                false => target.write(bytes.start, &contents),
+            };
+            result.map_err(HostError::disk(&target.path))?;
+            copied.insert(cluster);
+        }
+        target.sync()?;
         self.is_finished = true;
-        Ok(Clusters(job.copied))
+        Ok(Clusters(copied))
     }
 }
 
@@ -227,6 +257,7 @@ impl Drop for Backup {
                 .earlier_changes
                 .take()
                 .map(|earlier| Tracker { dirty: earlier | later, job: None });
+            self.has_room.notify_all();
         }
     }
 }
@@ -234,7 +265,6 @@ impl Drop for Backup {
 #[cfg(test)]
 mod tests {
     use std::path::Path;
-    use std::time::Duration;
 
     use disk_path::DiskFormat;
 
@@ -278,11 +308,10 @@ mod tests {
                 change(&disk, &mut rng);
                 let (name, expected) = (round.to_string(), contents(&disk));
                 let target = create(&folder.path().join(&name), DiskFormat::Qcow2, last.as_deref());
-                let backup =
-                    disk.start_backup(target, last.as_ref().map(|_| Clusters::default()).as_ref());
+                let backup = disk.start_backup(last.as_ref().map(|_| Clusters::default()).as_ref());
                 change(&disk, &mut rng);
                 if round % 3 != 0 {
-                    backup.finish().unwrap();
+                    backup.finish(&target).unwrap();
                     saved.push((last.insert(name).clone(), expected));
                 }
             }
@@ -305,10 +334,33 @@ mod tests {
         let disk = Arc::new(create(&folder.path().join("disk"), DiskFormat::Raw, None));
         disk.write(CLUSTER_SIZE, &[1; 5 << 16]).unwrap();
         assert!(disk.changes().is_none());
-        assert_eq!(disk.start_backup(layer("a", None), None).finish().unwrap().count(), 5);
+        assert_eq!(disk.start_backup(None).finish(&layer("a", None)).unwrap().count(), 5);
         disk.write(2 * CLUSTER_SIZE - 512, &[2; 1024]).unwrap();
-        let backup = disk.start_backup(layer("b", Some("a")), Some(&Clusters::default()));
-        assert_eq!(backup.finish().unwrap().count(), 2);
+        let backup = disk.start_backup(Some(&Clusters::default()));
+        assert_eq!(backup.finish(&layer("b", Some("a"))).unwrap().count(), 2);
         assert_eq!(disk.changes().unwrap().count(), 0);
+    }
+
+    #[test]
+    fn a_write_that_exceeds_the_room_for_saved_clusters_waits_for_the_backup() {
+        let (folder, size) = (tempfile::tempdir().unwrap(), 2 * MAX_SAVED_CLUSTERS * ZEROS.len());
+        let [disk, target] = ["disk", "target"].map(|name| {
+            Arc::new(
+                Disk::create(&folder.path().join(name), size as u64, DiskFormat::Raw, None)
+                    .unwrap(),
+            )
+        });
+        disk.write(0, &vec![1; size]).unwrap();
+        let backup = disk.start_backup(None);
+        std::thread::scope(|scope| {
+            scope.spawn(|| disk.write(0, &vec![2; size]).unwrap());
+            while job(&mut disk.tracker.lock()).unwrap().saved.len() < MAX_SAVED_CLUSTERS {
+                std::thread::yield_now();
+            }
+            backup.finish(&target).unwrap();
+        });
+        let mut copy = vec![0; size];
+        target.read(0, &mut copy).unwrap();
+        assert!(copy.iter().all(|byte| *byte == 1));
     }
 }

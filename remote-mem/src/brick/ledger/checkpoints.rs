@@ -9,6 +9,7 @@ use std::time::SystemTime;
 
 use super::{Accounts, Ledger};
 use crate::brick::checkpoint::{BrickCheckpoint, BrickGeneration, Generations, SegmentLayers};
+use crate::brick::layer::MergeCost;
 use crate::brick::lease::BrickLease;
 use crate::brick::slab::Charge;
 use crate::identity::{Generation, Key, Lineage};
@@ -49,16 +50,26 @@ impl Ledger {
         Err(BrickError::Other(cause.into()))
     }
 
-    /// Takes capacity for `pages` of a checkpoint. Fails if too little is free.
+    /// Takes capacity for `pages` of a checkpoint that are in RAM already. Fails if too little is
+    /// free.
     pub(in crate::brick) fn charge(&self, pages: usize) -> Result<Charge, BrickError> {
         let accounts = self.accounts.lock();
         if accounts.sealed.segments_with(pages) > accounts.unlent_segments {
-            return Err(BrickError::FullOfCheckpoints);
+            return Err(BrickError::NoRoomForCheckpoint);
         }
-        if !self.has_ram_for(PAGE_SIZE) {
-            return Err(BrickError::Other("its host is out of memory".into()));
+        if accounts.sealed.has_most_layers() {
+            let cause = "it has as many layers as vm.max_map_count allows; delete checkpoints";
+            return Err(BrickError::Other(cause.into()));
         }
         Ok(accounts.sealed.charge(pages))
+    }
+
+    /// Like [`Self::charge`], for pages that are about to be allocated.
+    pub(in crate::brick) fn charge_for_copy(&self, pages: usize) -> Result<Charge, BrickError> {
+        if !self.has_ram_for(pages * PAGE_SIZE) {
+            return Err(BrickError::Other("its host is out of memory".into()));
+        }
+        self.charge(pages)
     }
 
     /// Returns the checkpoints that exist at this moment.
@@ -81,22 +92,34 @@ impl Ledger {
         &self,
         id: CheckpointId,
         key: &Key,
+        name: &str,
         publication: Publication,
         segments: &SegmentLayers,
         source: Option<&BrickLease>,
     ) -> Result<(), BrickError> {
-        let Publication { generation, last_complete, name, lineage, record } = publication;
+        let Publication { generation, last_complete, lineage, record, .. } = publication;
         let _change = self.begin_change()?;
-        let charge = self.charge(BrickGeneration::overhead(&record, segments.len()))?;
+        let earlier = self
+            .open_checkpoint(id, key)?
+            .and_then(|mut found| found.generations.remove(&generation));
+        let most_segments = segments.len() + earlier.map_or(0, |earlier| earlier.segments.len());
+        let charge = self.charge_for_copy(BrickGeneration::overhead(&record, most_segments))?;
         let mut freed = Vec::new();
         let mut accounts = self.accounts.lock();
-        if source.is_some_and(|lease| lease.is_taken_over.load(Ordering::SeqCst)) {
+        if source.is_some_and(|lease| {
+            lease.is_taken_over.load(Ordering::SeqCst) || accounts.is_superseded(&lineage)
+        }) {
             return Err(BrickError::TakenOver);
         }
         if accounts.checkpoint(id, key)?.is_none() && accounts.has_ended(id, key) {
             return Err(BrickError::Deleted);
         }
-        let new = || BrickCheckpoint { name, key: *key, lineage, generations: Generations::new() };
+        let new = || BrickCheckpoint {
+            name: name.into(),
+            key: *key,
+            lineage,
+            generations: Generations::new(),
+        };
         let checkpoint = accounts.checkpoints.entry(id).or_insert_with(new);
         if lineage.supersedes(&checkpoint.lineage) {
             checkpoint.lineage = lineage;
@@ -114,6 +137,9 @@ impl Ledger {
             generations.get(&generation).map(|old| old.segments.clone()).unwrap_or_default();
         for (index, layer) in segments {
             all.entry(*index).or_insert_with(|| layer.clone());
+        }
+        if all.len() > most_segments {
+            return Err(BrickError::Other("another client is adding to the generation".into()));
         }
         let (record, created) = (record.into_vec(), SystemTime::now());
         let published = BrickGeneration { record, segments: all, created, _charge: charge };
@@ -190,10 +216,11 @@ impl Ledger {
     pub(in crate::brick) fn merge_generations<'a>(
         &self,
         generations: impl Iterator<Item = &'a Arc<BrickGeneration>>,
+        cost: MergeCost,
     ) {
         for layer in generations.flat_map(|generation| generation.layers()) {
             let Ok(_change) = self.begin_change() else { return };
-            layer.merge_chain(&|bytes| self.has_ram_for(bytes));
+            layer.merge_chain(cost, &|bytes| self.has_ram_for(bytes));
         }
     }
 
@@ -205,7 +232,10 @@ impl Ledger {
         let ids = Vec::from_iter(self.accounts.lock().checkpoints.keys().copied());
         for id in ids {
             let checkpoint = self.accounts.lock().checkpoints.get(&id).cloned();
-            self.merge_generations(checkpoint.iter().flat_map(|found| found.generations.values()));
+            self.merge_generations(
+                checkpoint.iter().flat_map(|found| found.generations.values()),
+                MergeCost::Any,
+            );
         }
         // A handover waits for the lease at hand, so no step is allowed once one is announced.
         let may_go_on =

@@ -140,6 +140,8 @@ impl CacheTable {
         let digests = self.whole_mut(extent).digests.clone().expect("the extent has been filled");
         self.remove_slot(Unit::Extent(extent), NOT_EVICTED);
         self.entry_mut(extent).history.record_split();
+        // Some kernels drop the write protection of zero pages when they split a huge page.
+        self.mark_writable(extent, PageMask::FULL);
         let now = self.admission_clock;
         for (subpage, digest) in digests.into_iter().enumerate() {
             let unit = Unit::Page(extent.page(subpage));

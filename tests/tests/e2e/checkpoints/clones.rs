@@ -1,6 +1,8 @@
 //! Taking checkpoints of the probe, and starting clones from them.
 
-use std::os::unix::fs::PermissionsExt;
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{PermissionsExt, symlink};
 
 use harness::{Process, Transport};
 use images::{MemRequest, MemResponse, Probe};
@@ -181,6 +183,9 @@ fn what_cannot_be_done_is_refused_with_its_cause_and_changes_nothing() -> TestRe
     let (vm, idle) = (testbed.spawn_probe_vm(16, &[&brick.url], 8)?, testbed.spawn_vmm()?);
     assert_refused(create(&vm, &folder.join("missing/checkpoint")), &["No such file"]);
     assert_refused(create(&vm, testbed.probe_kernel()), &["not the file of a brickvm checkpoint"]);
+    let (not_text, link) = (folder.join(OsStr::from_bytes(b"\xff")), testbed.unique_path("link"));
+    fs::create_dir(&not_text).and_then(|()| symlink(&not_text, &link))?;
+    assert_refused(create(&vm, &link.join("checkpoint")), &["not UTF-8"]);
     assert_refused(put_schedule(&vm, &path, 0), &["interval_ms"]);
     assert_refused(schedule(&vm), &["no schedule"]);
     create(&vm, &path)?;

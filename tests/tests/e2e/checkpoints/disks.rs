@@ -15,6 +15,11 @@ use crate::snapshots::SnapshotFiles;
 /// Two sectors in different clusters.
 const SECTORS: [u64; 2] = [1, 9000];
 
+fn put_drive(vm: &VmmProcess, id: &str, path: &Path, is_read_only: bool) -> TestResult {
+    let body = json!({ "drive_id": id, "path_on_host": path, "is_root_device": false, "is_read_only": is_read_only });
+    Ok(vm.api.put(&format!("/drives/{id}"), body)?)
+}
+
 /// Creates an image of `format`, and boots a probe with it on `brick`.
 fn boot(
     testbed: &Testbed,
@@ -23,10 +28,7 @@ fn boot(
 ) -> TestResult<(VmmProcess, PathBuf)> {
     let (mut vm, disk) = (testbed.spawn_vmm()?, testbed.unique_path(&format!("disk.{format}")));
     sh(&format!("qemu-img create -q -f {format} {} 64M", disk.display()))?;
-    vm.api.put(
-        "/drives/d",
-        json!({ "drive_id": "d", "path_on_host": disk, "is_root_device": false }),
-    )?;
+    put_drive(&vm, "d", &disk, false)?;
     vm.boot_probe(testbed, 16, &[&brick.url], 8)?;
     Ok((vm, disk))
 }
@@ -117,10 +119,7 @@ fn a_take_over_puts_the_disk_back_and_keeps_a_frozen_owner_away_from_it() -> Tes
 
         // Another VM has the disk for a while, and must not lose it.
         let mut stranger = testbed.spawn_vmm()?;
-        stranger.api.put(
-            "/drives/d",
-            json!({ "drive_id": "d", "path_on_host": disk, "is_root_device": false }),
-        )?;
+        put_drive(&stranger, "d", &disk, false)?;
         stranger.boot_probe(&testbed, 16, &[], 0)?;
         assert_refused(
             take_over(&testbed, &path).map(drop),
@@ -167,6 +166,63 @@ fn a_schedule_keeps_a_disk_in_few_files_also_across_a_migration() -> TestResult 
     let mut clone = spawn_clone(&testbed, &path)?;
     for round in 1..=100 {
         assert_eq!(access_sector(&mut clone, sector(round), 0)?, round);
+    }
+    Ok(())
+}
+
+#[test]
+fn relative_paths_mean_the_same_files_to_a_vmm_in_another_folder() -> TestResult {
+    let testbed = testbed()?;
+    let brick = testbed.spawn_brick(Transport::Tcp, 1024)?;
+    let [home, elsewhere] = [new_folder(&testbed)?, new_folder(&testbed)?];
+    let spawn_in = |folder| testbed.spawn_vmm_with(testbed.command().current_dir(folder));
+    let (mut vm, path) = (spawn_in(&home)?, home.join("checkpoint"));
+    fs::File::create(home.join("disk"))?.set_len(64 << 20)?;
+    put_drive(&vm, "d", Path::new("disk"), false)?;
+    vm.boot_probe(&testbed, 16, &[&brick.url], 8)?;
+    write(&mut vm, 0, 1)?;
+    create(&vm, Path::new("checkpoint"))?;
+    drop(vm);
+
+    let [mut clone, mut successor] = [spawn_in(&elsewhere)?, spawn_in(&elsewhere)?];
+    load(
+        &clone,
+        &path,
+        json!({ "drive_overrides": [{ "drive_id": "d", "path_on_host": "own" }] }),
+    )?;
+    load(&successor, &path, json!({ "take_over": true }))?;
+    write(&mut clone, 1, 2)?;
+    write(&mut successor, 1, 3)?;
+    [clone, successor].into_iter().try_for_each(end)?;
+    assert_eq!(words_in(&testbed, &elsewhere.join("own"))?, [1, 2]);
+    assert_eq!(words_in(&testbed, &home.join("disk"))?, [1, 3]);
+    Ok(())
+}
+
+#[test]
+fn a_take_over_that_could_not_have_its_disks_is_refused_before_it_fences() -> TestResult {
+    let testbed = testbed()?;
+    let (brick, folder) = (testbed.spawn_brick(Transport::Tcp, 1024)?, new_folder(&testbed)?);
+    let (mut vm, path) = (testbed.spawn_vmm()?, folder.join("checkpoint"));
+    for (id, is_read_only) in [("d", false), ("fixed", true)] {
+        fs::File::create(folder.join(id))?.set_len(1 << 20)?;
+        put_drive(&vm, id, &folder.join(id), is_read_only)?;
+    }
+    vm.boot_probe(&testbed, 16, &[&brick.url], 8)?;
+    put_schedule(&vm, &path, 10)?;
+    let (other_size, successor) = (folder.join("small"), testbed.spawn_vmm()?);
+    fs::File::create(&other_size)?.set_len(4096)?;
+    for (id, disk, cause) in [
+        ("d", folder.join("missing/disk"), "cannot create"),
+        ("d", "/dev/missing".into(), "is missing"),
+        ("d", "/dev/null".into(), "is not a file"),
+        ("d", other_size.clone(), "4096"),
+        ("fixed", other_size, "4096"),
+    ] {
+        let overrides = json!([{ "drive_id": id, "path_on_host": disk }]);
+        let body = json!({ "take_over": true, "drive_overrides": overrides });
+        assert_refused(load(&successor, &path, body), &[&format!("drive {id}"), cause]);
+        wait_for_checkpoint(&vm)?;
     }
     Ok(())
 }

@@ -127,6 +127,8 @@ fn a_connection_and_a_file_system_outlive_their_vmm_and_clones_answer_on_the_net
         drop(replies);
         client.join().map_err(|_| "an increment is lost or repeated")??;
         assert_log_is_clean(&mut vm)?;
+        // The clones start at a prompt.
+        create(&vm, &path)?;
         end(vm)?;
 
         let (mut clones, mut seen) = (Vec::new(), BTreeSet::new());

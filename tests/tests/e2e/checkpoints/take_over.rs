@@ -111,6 +111,46 @@ fn a_take_over_is_refused_while_the_owner_could_go_on_with_a_silent_brick_unless
     wait_until_empty(&bricks)
 }
 
+#[test]
+fn a_schedule_waits_for_a_file_that_is_moved_and_ends_with_its_checkpoint() -> TestResult {
+    let testbed = testbed()?;
+    let (brick, folder) = (testbed.spawn_brick(Transport::Tcp, 512)?, new_folder(&testbed)?);
+    let (mut vm, [path, moved]) =
+        (busy_guest(&testbed, &[&brick.url])?, ["a", "b"].map(|name| folder.join(name)));
+    put_schedule(&vm, &path, 1)?;
+    eventually("there have been many pauses", || {
+        assert_eq!(vm.state()?, "Running");
+        Ok(schedule(&vm)?.checkpoints > 50)
+    })?;
+
+    eventually("the schedule misses its file", || {
+        // An attempt that has begun writes the file again.
+        let _ = fs::rename(&path, &moved);
+        Ok(schedule(&vm)?.error.is_some_and(|error| error.contains("is gone")))
+    })?;
+    fs::rename(&moved, &path)?;
+    wait_for_checkpoint(&vm)?;
+
+    tool(&testbed, "delete", &path, "")?;
+    eventually("the schedule ends", || Ok(schedule(&vm).is_err()))?;
+    assert!(brick.status()?.checkpoints.is_empty());
+    assert_eq!(fs::read_dir(&folder)?.count(), 0);
+    assert_intact(&mut vm)
+}
+
+#[test]
+fn a_take_over_that_needs_a_stopping_brick_is_refused_before_it_fences() -> TestResult {
+    let testbed = testbed()?;
+    let (mut brick, path) =
+        (testbed.spawn_brick(Transport::Tcp, 512)?, testbed.unique_path("checkpoint"));
+    let mut vm = busy_guest(&testbed, &[&brick.url])?;
+    create(&vm, &path)?;
+    brick.process.signal(Signal::SIGTERM);
+    eventually("the brick waits", || Ok(brick.process.log().contains("checkpoint repair")))?;
+    assert_refused(take_over(&testbed, &path).map(drop), &["is stopping"]);
+    assert_intact(&mut vm)
+}
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Failure {
     Kill,
