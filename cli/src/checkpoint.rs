@@ -163,7 +163,10 @@ impl Arguments {
             }
             Command::Show { target, json: false } => print_summary(&target.open()?.summary()?)?,
             Command::Delete(target) => {
-                target.open()?.delete()?;
+                target
+                    .open()?
+                    .delete()
+                    .context("the checkpoint is not all deleted yet, so repeat this")?;
                 writeln!(out, "deleted {}", target.file.display())?;
             }
             Command::Repair { target, brick } => {
@@ -175,7 +178,7 @@ impl Arguments {
                 let [state, memory] = ["state", "memory"].map(|name| folder.join(name));
                 writeln!(
                     out,
-                    "load it with `brickvm restore {} {}`",
+                    "load it with `brickvm restore --api-sock SOCKET {} {}`",
                     state.display(),
                     memory.display()
                 )?;
@@ -248,10 +251,16 @@ fn print_summary(summary: &CheckpointSummary) -> Result<()> {
         "memory      {memory_mib} MiB, of which {} are stored",
         table::format_mib(summary.stored_bytes)
     )?;
-    let advice = if fewest_replicas < replicas { "; run `brickvm checkpoint repair`" } else { "" };
+    let advice = if fewest_replicas < replicas {
+        "; its VM rebuilds them while it runs, or else run `brickvm checkpoint repair`"
+    } else {
+        ""
+    };
     writeln!(out, "replicas    {fewest_replicas} of {replicas}{advice}")?;
     for (id, path) in &summary.disks {
-        writeln!(out, "drive       {id}: {}", path.display())?;
+        let has_folder = path.parent().is_some_and(Path::exists);
+        let trouble = if has_folder { "" } else { ", whose folder is missing" };
+        writeln!(out, "drive       {id}: {}{trouble}", path.display())?;
     }
     let rows = summary.placement.iter().map(|brick| {
         [

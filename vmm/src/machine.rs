@@ -33,8 +33,8 @@ pub(crate) struct Manifest {
 }
 
 impl Manifest {
-    /// Returns the manifest of a like machine that disturbs nobody: it has local RAM, none of it
-    /// plugged, and only the read-only drives.
+    /// Returns the manifest of a machine that can be built while this one's VM runs elsewhere: the
+    /// same, but with local RAM, none of it plugged, and only the read-only drives.
     pub(crate) fn for_rehearsal(&self) -> Self {
         let mut config = VmConfig { remote_memory: None, ..self.config.clone() };
         let sizes = config.ordered_drives().zip(&self.disk_sizes);
@@ -289,7 +289,7 @@ impl Machine {
     /// Gives the machine's segments back and closes its disks. It cannot run afterwards.
     pub(crate) fn release(&self) {
         if self.ram.is_owned() && !self.is_taken_over() {
-            self.checkpoints.end(self);
+            self.checkpoints.remove_clone_folder(self);
         }
         self.backends.close(|| self.release_ram());
     }

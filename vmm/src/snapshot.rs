@@ -72,6 +72,9 @@ pub(crate) struct Snapshot {
     pub(crate) manifest: Manifest,
     state: MachineState,
     memory_crc32: u32,
+    /// Whether the writable disks are in the state file's folder, wherever that has been moved.
+    #[serde(default)]
+    has_own_disks: bool,
     /// The snapshot that this one is replacing, in CBOR, for as long as the memory file may be that one's.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     replaced: Option<ByteBuf>,
@@ -128,7 +131,8 @@ impl Snapshot {
         )?;
         // Where RAM lives is for the VMM that loads it to say.
         let manifest = machine.manifest(VmConfig { remote_memory: None, ..config });
-        let mut snapshot = Self { manifest, state, memory_crc32, replaced: None };
+        let mut snapshot =
+            Self { manifest, state, memory_crc32, has_own_disks: false, replaced: None };
         snapshot.write_state(&state_file.file).map_err(write_error(state_path))?;
         let Ok(earlier) = Self::open(state_path, memory_path) else {
             return Ok(vec![state_file, memory_file]);
@@ -139,7 +143,7 @@ impl Snapshot {
     }
 
     /// Writes a snapshot of a machine that does not run here, to files that do not exist yet. `read`
-    /// copies its RAM from a page number on.
+    /// copies its RAM from a page number on. Its writable disks must be beside the state file.
     pub(crate) fn export(
         mut manifest: Manifest,
         state: MachineState,
@@ -153,7 +157,7 @@ impl Snapshot {
         let memory_file = PendingFile::new(memory_path, 0).map_err(write_error(memory_path))?;
         let memory_crc32 = write_memory(&ranges, read, &memory_file.file, memory_path)?;
         memory_file.publish().map_err(write_error(memory_path))?;
-        let snapshot = Self { manifest, state, memory_crc32, replaced: None };
+        let snapshot = Self { manifest, state, memory_crc32, has_own_disks: true, replaced: None };
         let written = PendingFile::new(state_path, 0).and_then(|pending| {
             snapshot.write_state(&pending.file).and_then(|()| pending.publish())
         });
@@ -168,6 +172,10 @@ impl Snapshot {
     /// memory file has.
     pub(crate) fn open(state: &Path, memory: &Path) -> std::result::Result<Self, SnapshotError> {
         let mut snapshot = Self::read_state(state)?;
+        let drives = snapshot.manifest.config.drives.iter_mut();
+        for drive in drives.filter(|drive| snapshot.has_own_disks && !drive.read_only) {
+            drive.path = state.with_file_name(drive.path.file_name().unwrap_or_default());
+        }
         match snapshot.replaced.take() {
             Some(earlier)
                 if file_crc32(memory).map_err(read_error(memory))? != snapshot.memory_crc32 =>

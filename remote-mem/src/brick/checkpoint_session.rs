@@ -202,7 +202,13 @@ impl<'a> CheckpointSession<'a> {
             segments: held.segments.keys().copied().collect(),
         });
         let is_stopping = self.ledger.is_stopping.load(Ordering::SeqCst);
-        Ok(CheckpointReply::Held(Holding { generations: generations.collect(), term, is_stopping }))
+        let is_deleted = term.is_none() && self.ledger.has_deleted(self.id, &self.key);
+        Ok(CheckpointReply::Held(Holding {
+            generations: generations.collect(),
+            term,
+            is_stopping,
+            is_deleted,
+        }))
     }
 
     /// Returns the layer of a held segment, or `None` for a segment of zeros.

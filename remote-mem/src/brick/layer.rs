@@ -151,8 +151,9 @@ impl Layer {
         Arc::new(Self { level: level.into(), merge_lock: Mutex::default() })
     }
 
-    /// Frees the pages of the layer's slab that it is not charged for. While the slab was a lease's
-    /// top, a write may have overtaken a discard. With nothing below, a read allocated pages too.
+    /// Frees the pages that the layer's slab has allocated, but that are not recorded as written and
+    /// so are not charged for. A write that raced a discard leaves such a page. So does any read, if
+    /// the layer `was_bottom`, which is when it had no layer below it.
     pub(super) fn free_stray_pages(&self, was_bottom: bool) {
         let _no_merge = self.merge_lock.lock();
         let level = self.level.read();

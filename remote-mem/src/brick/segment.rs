@@ -151,6 +151,7 @@ impl Segment {
         let mut pages = std::mem::take(&mut top.pages);
         if top.below.is_none() {
             // A client starts to send `MARK` for its RDMA writes only just before its first seal.
+            // Which pages it wrote before that is unknown, so all are copied.
             let everything = Changes { written: PageMask::FULL, ..Changes::default() };
             all_extents().for_each(|extent| pages.apply(extent, everything));
         }

@@ -87,7 +87,13 @@ pub(super) fn choose<'a>(records: &'a [Record], answers: &Answers) -> Result<&'a
 
 /// Returns whether the owner of the lease could go on without the bricks that have answered. It
 /// could if the silent ones have a replica of every segment, because it would drop the others.
-pub(super) fn could_evade_fence(record: &Record, answers: &Answers) -> bool {
+///
+/// `has_silent_spare` asks the bricks that the owner may use, and that `answers` does not cover.
+pub(super) fn could_evade_fence(
+    record: &Record,
+    answers: &Answers,
+    has_silent_spare: impl FnOnce() -> bool,
+) -> bool {
     let is_silent = |brick: &BrickId| matches!(answers.get(brick), Some(Answer::Silent));
     let is_listed = |brick: &BrickId| record.parts.iter().any(|part| part.brick.id == *brick);
     let is_alive = |part: &Part| !matches!(answers.get(&part.brick.id), None | Some(Answer::Gone));
@@ -98,7 +104,7 @@ pub(super) fn could_evade_fence(record: &Record, answers: &Answers) -> bool {
         && parts.iter().all(is_alive)
         && answers.keys().all(is_listed);
     if !is_as_published {
-        return answers.keys().any(is_silent);
+        return answers.keys().any(is_silent) || has_silent_spare();
     }
     let silent = parts.iter().filter(|part| is_silent(&part.brick.id));
     BTreeSet::from_iter(silent.flat_map(|part| &part.segments).copied()) == segments

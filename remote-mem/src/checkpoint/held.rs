@@ -343,11 +343,24 @@ impl HeldCheckpoint {
     /// Fails, and names the silent bricks, if the owner of the checkpoint's lease could go on with
     /// those alone, and so would never learn of a fence.
     pub fn check_fenceable(&self) -> Result<()> {
-        if !could_evade_fence(&self.record, &self.answers) {
+        let silent = self.failures.iter().filter(|(_, error)| !error.is_gone());
+        let mut causes = Vec::from_iter(silent.map(|(_, error)| error.to_string()));
+        let has_silent_spare = || {
+            let errors = in_parallel(&self.spares(), |url| {
+                let error = self.settings.client(url).status().err()?;
+                Some(self.checkpoint.qualify(url, error))
+            });
+            let is_silent =
+                |error: &Error| !error.is_gone() && !matches!(error, Error::Refused { .. });
+            causes.extend(
+                errors.into_iter().flatten().filter(is_silent).map(|error| error.to_string()),
+            );
+            !causes.is_empty()
+        };
+        if !could_evade_fence(&self.record, &self.answers, has_silent_spare) {
             return Ok(());
         }
-        let silent = self.failures.iter().filter(|(_, error)| !error.is_gone());
-        let causes = Vec::from_iter(silent.map(|(_, error)| error.to_string())).join("; ");
+        let causes = causes.join("; ");
         Err(Error::Checkpoint(format!(
             "its VM may still be running on bricks that do not answer here ({causes}); if you are \
              sure that its VMM is dead, force the take-over"
@@ -366,7 +379,8 @@ impl HeldCheckpoint {
     }
 
     /// Fences the bricks that have answered here but were silent to the fence of `term`, and returns
-    /// whether there are any. The owner could publish to those after they had answered.
+    /// whether there are any. Their answers may be out of date, because they still accepted the
+    /// owner's generations when they gave them.
     pub fn extend_fence(&self, term: &mut Term) -> Result<bool> {
         if self.answering.keys().all(|id| term.fenced.contains(id)) {
             return Ok(false);
@@ -384,13 +398,17 @@ impl HeldCheckpoint {
         // All callers go in the same order, so the loser stops before it has fenced the winner.
         self.answering.values().try_for_each(|url| fence(url, &self.settings))?;
         // The owner may have begun to use a spare since.
-        let failed = self.failures.iter().map(|(brick, _)| &brick.url);
-        let asked = Vec::from_iter(self.answering.values().chain(failed));
-        let spares = self.checkpoint.wanted.iter().filter(|url| !asked.contains(url));
-        in_parallel(&Vec::from_iter(spares), |url| {
-            drop(fence(url, &self.settings.with_short_timeout()))
-        });
+        in_parallel(&self.spares(), |url| drop(fence(url, &self.settings.with_short_timeout())));
         Ok(())
+    }
+
+    /// Returns the URLs at which the owner may use bricks that the checkpoint does not name. At that of
+    /// a brick that is gone, a new one may have been started.
+    fn spares(&self) -> Vec<&Endpoint> {
+        let silent = self.failures.iter().filter(|(_, error)| !error.is_gone());
+        let known =
+            Vec::from_iter(self.answering.values().chain(silent.map(|(brick, _)| &brick.url)));
+        self.checkpoint.wanted.iter().filter(|url| !known.contains(url)).collect()
     }
 
     /// Returns the holders on which a fork must be. One that is stopping is left out if it can be.

@@ -172,14 +172,14 @@ impl Checkpoint {
 
     /// Sets the bricks that the checkpoint should be on, as this host reaches them.
     fn set_wanted(&mut self, wanted: Vec<Endpoint>) {
-        // An address that no longer changes keeps its host, so that the file need not change.
+        // `host` is updated only with the list, so that a migration alone does not change the file.
         if wanted != self.wanted {
             (self.wanted, self.host) = (wanted, this_host());
         }
     }
 
-    /// Returns the `error` of connecting to `url`, but never one that shows the brick to be gone
-    /// if it is on another host than that address leads to from here.
+    /// Returns the `error` of connecting to `url`. A refused connection shows a brick to be gone,
+    /// except at another host's `unix:` or loopback address, where it counts as silence instead.
     fn qualify(&self, url: &Endpoint, error: Error) -> Error {
         if error.is_gone() && url.is_host_local() && self.host != this_host() {
             return Error::Unavailable(format!(
@@ -190,14 +190,14 @@ impl Checkpoint {
         error
     }
 
-    /// Returns whether all bricks say that they do not have the checkpoint.
+    /// Returns whether any brick says that the checkpoint has been deleted, and not just moved.
     pub fn is_deleted(&self, settings: &LeaseSettings) -> bool {
-        let lacks_it = |brick: &BrickAddress| {
+        let says_so = |brick: &BrickAddress| {
             let reply = Session::open(self, brick, settings)
                 .and_then(|session| session.request(&CheckpointRequest::Hold));
-            matches!(reply, Ok(CheckpointReply::Held(holding)) if holding.generations.is_empty())
+            matches!(reply, Ok(CheckpointReply::Held(holding)) if holding.is_deleted)
         };
-        in_parallel(&self.bricks, lacks_it).into_iter().all(|lacks_it| lacks_it)
+        in_parallel(&self.bricks, says_so).contains(&true)
     }
 
     /// Adds `bricks`, which are about to be given a generation.
@@ -207,8 +207,8 @@ impl Checkpoint {
         self.bricks.extend(new);
     }
 
-    /// Records that `generation` is complete on `bricks`, so that no other brick is needed. Those may
-    /// have generations up to the `newest`.
+    /// Records that `generation` is complete on `bricks`, so that no other brick is needed. The
+    /// others may have generations up to the `newest`.
     fn keep_only(&mut self, bricks: &[BrickAddress], generation: Generation, newest: Generation) {
         let count = self.former.len();
         let unneeded = self.bricks.extract_if(.., |brick| !bricks.contains(brick));

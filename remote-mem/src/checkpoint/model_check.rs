@@ -148,7 +148,7 @@ impl TakeOver {
             select(&|_| true),
             select(&|held| held.contains_key(&record.generation)),
         );
-        (!self.checks_fence || !could_evade_fence(record, &answers)).then_some(found)
+        (!self.checks_fence || !could_evade_fence(record, &answers, || false)).then_some(found)
     }
 
     fn advance(&self, state: &mut State, index: usize, silent: Option<usize>) -> Option<()> {

@@ -432,6 +432,10 @@ fn a_write_that_the_kernel_does_not_report_is_in_the_next_checkpoint_or_fails_th
     let mut checkpoint = memory.save().checkpoint;
     memory.region.allow_writes(7..8);
     memory.fill(7..8, 2);
+    memory.take(Some(checkpoint.clone()), |_, _| {}).verify();
+    memory.region.allow_writes(7..8);
+    memory.fill(7..8, 5);
+    memory.pager.park(crate::extent::Extent::new(0));
     let saved = memory.take(Some(checkpoint.clone()), |_, _| {});
     saved.verify();
 
@@ -529,4 +533,30 @@ fn a_brick_that_was_silent_to_a_fence_is_fenced_before_its_answer_counts() {
     let leases = || bricks.iter().map(|brick| brick.status().leases.len()).sum::<usize>();
     assert!(saved.hold().extend_fence(&mut term).unwrap());
     assert!(!saved.hold().extend_fence(&mut term).unwrap() && leases() == 0);
+}
+
+#[test]
+fn a_silent_spare_keeps_a_vm_from_being_taken_over_once_one_of_its_bricks_has_died() {
+    let mut bricks = vec![Brick::on_loopback(3), Brick::on_loopback(3)];
+    let mut saved = Memory::new(&bricks, 2, true).save();
+    let spare = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    saved.checkpoint.wanted.push(Endpoint::Tcp(spare.local_addr().unwrap().to_string()));
+    saved.hold().check_fenceable().unwrap();
+    drop(bricks.remove(0));
+    let mut held = saved.hold();
+    held.settings.timeout = std::time::Duration::from_millis(50);
+    assert!(held.check_fenceable().unwrap_err().to_string().contains("may still be running"));
+    drop(spare);
+    saved.hold().check_fenceable().unwrap();
+}
+
+#[test]
+fn a_checkpoint_that_has_left_its_bricks_does_not_count_as_deleted() {
+    let bricks = [Brick::on_loopback(3), Brick::on_loopback(3)];
+    let mut saved = Memory::new(&bricks[..1], 1, true).save();
+    let before_move = saved.checkpoint.clone();
+    saved.repair(&bricks[1..]).unwrap();
+    assert!(!before_move.is_deleted(&saved.settings));
+    saved.checkpoint.delete(&saved.settings).unwrap();
+    assert!(saved.checkpoint.is_deleted(&saved.settings));
 }

@@ -16,7 +16,7 @@ use crate::{CheckpointId, Error, Lease, PageRuns, Pager, Result};
 /// How long one list of the pages in use is good for. Making it takes time in proportion to the
 /// cache.
 const HOT_LIST_LIFETIME: Duration = Duration::from_secs(1);
-/// The age at which connections are replaced, well before a brick closes them.
+/// Connections that have been idle for this long are replaced, well before a brick closes them.
 const MAX_IDLE_TIME: Duration = Duration::from_secs(60);
 
 /// Takes the checkpoints of one lease, one at a time. The [module](super) lists the steps.

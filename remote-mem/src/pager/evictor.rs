@@ -11,7 +11,7 @@ use parking_lot::MutexGuard;
 use super::cache::{Cache, State};
 use super::table::{StoredCopy, Unit};
 use super::writeback::write_dirty;
-use crate::extent::{EXTENT_PAGES, Extent};
+use crate::extent::{EXTENT_PAGES, Extent, PageMask};
 use crate::sys::Staging;
 use crate::{Page, PageBuf, Result, page};
 
@@ -226,6 +226,10 @@ pub(super) fn park_extent(cache: &Cache, extent: Extent) -> bool {
     let frame = cache.frames.unmap(extent);
     let is_parked = frame.is_some();
     let mut state = cache.state.lock();
+    if cache.frames.can_lose_protection() {
+        // Whether it has been written without a fault can no longer be asked.
+        state.table.mark_writable(extent, PageMask::FULL);
+    }
     match frame {
         Some(frame) => {
             state.table.finish_unmap(Unit::Extent(extent));

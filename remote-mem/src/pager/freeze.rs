@@ -196,14 +196,13 @@ impl Cache {
 
     /// Lists the extents as writable whose write protection the kernel has lost.
     fn find_lost_protection(&self, table: &mut CacheTable) {
-        let is_mapped = |extent: &Extent| {
-            table.filter_by_phase(*extent, PageMask::FULL, |phase| phase == Phase::Resident)
-                == PageMask::FULL
+        let is_lost = |extent: &Extent| {
+            let mapped =
+                table.filter_by_phase(*extent, PageMask::FULL, |phase| phase == Phase::Resident);
+            table.phase(Unit::Extent(*extent)) == Some(Phase::Unmapping)
+                || (mapped == PageMask::FULL && self.frames.has_lost_protection(*extent))
         };
-        let mapped = table.cached_extents(None).filter(is_mapped);
-        for extent in
-            Vec::from_iter(mapped.filter(|extent| self.frames.has_lost_protection(*extent)))
-        {
+        for extent in Vec::from_iter(table.cached_extents(None).filter(is_lost)) {
             table.mark_writable(extent, PageMask::FULL);
         }
     }
@@ -393,6 +392,15 @@ impl Pager {
             room > 0 || *mask == PageMask::FULL
         });
         pages_in(masks).collect()
+    }
+
+    /// Parks a resident `extent`, as the sampler may at any time.
+    #[cfg(test)]
+    pub(crate) fn park(&self, extent: Extent) {
+        let _shared = self.cache.writeback_lock.read();
+        if self.cache.state.lock().table.begin_park(Unit::Extent(extent)) {
+            super::evictor::park_extent(&self.cache, extent);
+        }
     }
 
     pub(crate) fn region_pages(&self) -> usize {

@@ -88,6 +88,8 @@ pub(crate) struct Holding {
     pub(crate) term: Option<Epoch>,
     /// Whether the brick wants to exit, and lends no more.
     pub(crate) is_stopping: bool,
+    /// Whether the checkpoint has been deleted, as far as the brick remembers.
+    pub(crate) is_deleted: bool,
 }
 
 /// What one brick has of a generation.

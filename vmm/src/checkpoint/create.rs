@@ -12,7 +12,8 @@ use vm_types::ScheduleSettings;
 
 use super::disks::{self, DiskCopy};
 use super::{
-    CheckpointFile, History, SavedVm, check_supported, disk_folder, file, with_absolute_paths,
+    CheckpointError, CheckpointFile, History, SavedVm, check_supported, disk_folder, file,
+    with_absolute_paths,
 };
 use crate::machine::Machine;
 use crate::{Error, Result, Settings, VmConfig};
@@ -58,7 +59,7 @@ pub(super) fn take_with_retries(
     // A disk may take long to copy, so the time counts from the first failure.
     let deadline = LazyCell::new(|| Instant::now() + settings.timeout);
     loop {
-        match take(machine, config, path, schedule) {
+        match take(machine, config, path, schedule, true) {
             Err(Error::Memory(
                 Unreachable { .. } | Wire { .. } | Restarted(_) | Unavailable(_),
             )) if Instant::now() < *deadline && !matches!(lease.health(), Health::Lost(_)) => {
@@ -74,18 +75,20 @@ pub(super) fn take_with_retries(
 }
 
 /// Makes one attempt at a checkpoint to the resolved `path`, and then releases the packets that were
-/// held before it. After an error, the file leads to this state or to the last.
+/// held before it. After an error, the file leads to this state or to the last. Without
+/// `may_create`, the file must exist.
 pub(super) fn take(
     machine: &Machine,
     config: &VmConfig,
     path: &Path,
     schedule: Option<&ScheduleSettings>,
+    may_create: bool,
 ) -> Result<Cost> {
     let mut history = machine.checkpoints.history.lock();
     let file_lock = machine.checkpoints.upkeep.file_lock(path);
     let _file_guard = file_lock.lock();
     let mut attempt = Attempt { machine, config, path, schedule, history: &mut history };
-    attempt.run().inspect_err(|_| history.writer.abort())
+    attempt.run(may_create).inspect_err(|_| history.writer.abort())
 }
 
 struct Attempt<'a> {
@@ -97,13 +100,16 @@ struct Attempt<'a> {
 }
 
 impl Attempt<'_> {
-    fn run(&mut self) -> Result<Cost> {
+    fn run(&mut self, may_create: bool) -> Result<Cost> {
         let Self { machine, config, path, schedule, .. } = *self;
         let History { writer, disks: histories, scheduled } = &mut *self.history;
         let (start, pager) = (Instant::now(), machine.ram.pager().expect("the RAM is paged"));
         let lease = pager.lease();
         let config = &with_absolute_paths(config.clone())?;
         let mut stored = file::read_own(path, lease)?;
+        if stored.is_none() && !may_create {
+            return Err(CheckpointError::Removed(path.to_owned()).into());
+        }
         let mut checkpoint = stored.clone().unwrap_or_else(|| Checkpoint::new(lease));
         let mut store = |checkpoint: &Checkpoint| -> Result<()> {
             if stored.as_ref() != Some(checkpoint) {
@@ -137,8 +143,18 @@ impl Attempt<'_> {
         let mut unused_layers = disk_folder::list(&folder);
         unused_layers.retain(|name| !disks.values().any(|names| names.contains(name)));
         let clone_folder = machine.checkpoints.clone_folder.lock().clone();
-        let saved =
-            SavedVm { manifest, state, taken, disks, schedule: schedule.cloned(), clone_folder };
+        let drives = machine.backends.drives.iter();
+        let inodes =
+            drives.filter_map(|(id, drive)| Some((id.clone(), drive.disk().inode()?))).collect();
+        let saved = SavedVm {
+            manifest,
+            state,
+            taken,
+            disks,
+            inodes,
+            schedule: schedule.cloned(),
+            clone_folder,
+        };
         writer.add_bricks(&mut checkpoint, lease);
         store(&checkpoint)?;
         writer.publish(&mut checkpoint, pager, saved.encode())?;

@@ -33,6 +33,10 @@ pub enum CheckpointError {
     Unfreezable(String),
     #[error("cannot use the folder {path:?} for disks: {cause}")]
     Folder { path: PathBuf, cause: io::Error },
+    #[error("cannot create the folder {path:?}: {cause}; an export needs a new one")]
+    Export { path: PathBuf, cause: io::Error },
+    #[error("cannot find the folder of the checkpoint's file {path:?}: {cause}")]
+    NoFolder { path: PathBuf, cause: io::Error },
     #[error("drive {id}: {cause}")]
     Drive { id: String, cause: String },
     #[error("the path {0:?} is not UTF-8, which a checkpoint needs")]

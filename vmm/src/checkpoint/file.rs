@@ -34,7 +34,11 @@ pub(super) fn resolve(path: &Path) -> Result<PathBuf> {
             path.parent().zip(path.file_name()).ok_or(io::ErrorKind::InvalidFilename)?;
         Ok(folder.canonicalize()?.join(name))
     };
-    require_text(path.canonicalize().or_else(in_folder).map_err(read_error(path))?)
+    require_text(
+        path.canonicalize()
+            .or_else(in_folder)
+            .map_err(|cause| CheckpointError::NoFolder { path: path.to_owned(), cause })?,
+    )
 }
 
 /// Fails unless `path` is UTF-8, as all that is stored with a checkpoint must be.

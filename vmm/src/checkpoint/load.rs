@@ -13,7 +13,7 @@ use super::{
 };
 use crate::host::Host;
 use crate::machine::Machine;
-use crate::{MacAddress, Overrides, Result, VmConfig};
+use crate::{Drive, MacAddress, Overrides, Result, VmConfig};
 
 /// How often loading starts again with a newer generation, if a schedule has removed the disks of
 /// the one that it found.
@@ -72,6 +72,11 @@ impl Found {
     fn disk<'a>(&'a self, id: &'a str) -> SavedDisk<'a> {
         let layers = self.saved.disks.get(id).map_or(&[][..], Vec::as_slice);
         SavedDisk { id, folder: &self.folder, layers }
+    }
+
+    /// Returns the folder of a clone's temporary disks, if `drive` is one of those.
+    fn clone_folder_of(&self, drive: &Drive) -> Option<&Path> {
+        self.saved.clone_folder.as_deref().filter(|folder| drive.path.starts_with(folder))
     }
 
     fn config(&self) -> &VmConfig {
@@ -154,6 +159,8 @@ impl Loader<'_> {
             }
         };
         let (owner, timeout) = (found.checkpoint.lineage_id(), self.settings.timeout);
+        let age = found.saved.taken.elapsed().unwrap_or_default();
+        log::info!("taking the VM over as it was {:.1} s ago", age.as_secs_f64());
         let schedule = found.saved.schedule.clone();
         let mut handover = CheckpointHandover {
             files: vec![self.path.clone()],
@@ -164,11 +171,10 @@ impl Loader<'_> {
             ..CheckpointHandover::default()
         };
         for drive in found.config().drives.iter().filter(|drive| !drive.read_only) {
-            if let Some(folder) =
-                handover.clone_folder.as_deref().filter(|folder| drive.path.starts_with(folder))
-            {
+            if let Some(folder) = found.clone_folder_of(drive) {
                 disk_folder::create(folder).map_err(CheckpointError::folder(folder))?;
             }
+            log::info!("drive {} goes back to its contents at the checkpoint", drive.id);
             let history = found
                 .disk(&drive.id)
                 .restore(drive, owner, timeout, || Ok(found.held.confirm(&term)?))?;
@@ -214,6 +220,13 @@ impl Loader<'_> {
         found.config().drives.iter().filter(|drive| !drive.read_only).try_for_each(|drive| {
             let saved = found.disk(&drive.id);
             saved.open()?;
+            let is_overridden = self.overrides.drives.iter().any(|new| new.drive_id == drive.id);
+            if is_overridden && !force {
+                saved.check_same_file(&drive.path, found.saved.inodes.get(&drive.id).copied())?;
+            }
+            if let Some(folder) = found.clone_folder_of(drive).filter(|folder| !folder.exists()) {
+                return saved.check_replaceable(folder);
+            }
             saved.check_restorable(drive, owner, force, timeout)
         })
     }

@@ -3,6 +3,7 @@
 
 use std::fs;
 use std::io;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -69,6 +70,13 @@ impl SavedDisk<'_> {
 
     /// Opens and locks the disk, for reading.
     pub(super) fn open(&self) -> Result<Disk> {
+        if !self.folder.exists() {
+            let cause = format!(
+                "its folder {:?} is missing; keep that beside the checkpoint's file",
+                self.folder
+            );
+            return Err(CheckpointError::drive(self.id, cause).into());
+        }
         let disk = Disk::open(&self.path()?, Some(DiskFormat::Qcow2), true, Duration::ZERO);
         disk.and_then(|disk| disk.lock().map(|()| disk)).map_err(self.error())
     }
@@ -160,8 +168,21 @@ impl SavedDisk<'_> {
         }
     }
 
+    /// Fails if there is a file at `path` that is not the VM's disk, whose `inode` is known. NFS
+    /// shows the same inode numbers on all hosts.
+    pub(super) fn check_same_file(&self, path: &Path, inode: Option<u64>) -> Result<()> {
+        if !path.metadata().is_ok_and(|file| file.is_file() && Some(file.ino()) != inode) {
+            return Ok(());
+        }
+        let cause = format!(
+            "{path:?} is another file than the VM's disk, and would be overwritten; name a new file, \
+             or force the take-over"
+        );
+        Err(CheckpointError::drive(self.id, cause).into())
+    }
+
     /// Fails unless a file can be made beside `path`.
-    fn check_replaceable(&self, path: &Path) -> Result<()> {
+    pub(super) fn check_replaceable(&self, path: &Path) -> Result<()> {
         let staging = disk_folder::staging_file(&path.canonicalize().unwrap_or(path.to_owned()));
         let created = fs::File::create_new(&staging).and_then(|_| fs::remove_file(&staging));
         Ok(created.map_err(|cause| {

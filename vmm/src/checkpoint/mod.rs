@@ -64,6 +64,9 @@ struct SavedVm {
     taken: SystemTime,
     /// For each writable drive's id, the files in the checkpoint's folder, from the base up.
     disks: BTreeMap<String, Vec<String>>,
+    /// The inode number of each drive's file.
+    #[serde(default)]
+    inodes: BTreeMap<String, u64>,
     /// The schedule that took the checkpoint, which a take-over continues.
     schedule: Option<ScheduleSettings>,
     clone_folder: Option<PathBuf>,
@@ -89,7 +92,8 @@ impl SavedVm {
 struct History {
     writer: CheckpointWriter,
     disks: BTreeMap<String, DiskHistory>,
-    /// What the schedule's file has held, for when that is gone.
+    /// The last contents of the schedule's file. If the file vanishes, they name the bricks that
+    /// know whether the checkpoint has been deleted.
     scheduled: Option<Checkpoint>,
 }
 
@@ -168,21 +172,23 @@ impl Checkpoints {
         }
     }
 
-    /// Cleans up after a VM that ends here: deletes a clone's temporary disks, and sends the last
-    /// packets of a guest that has shut down. It does neither if the VM may have been taken over.
-    pub(crate) fn end(&self, machine: &Machine) {
-        let folder = self.clone_folder.lock().take();
-        let has_shut_down = machine.vm.stop.lock().is_some() && self.schedule.lock().is_some();
-        if folder.is_none() && !has_shut_down {
-            return;
-        }
-        let may_have_successor = !self.upkeep.files().is_empty()
-            && !machine.ram.lease().is_some_and(Lease::is_confirmed_owner);
-        if has_shut_down && !may_have_successor {
+    /// Returns whether another VMM may have taken the VM over, without this one knowing yet.
+    fn may_have_successor(&self, machine: &Machine) -> bool {
+        !self.upkeep.files().is_empty()
+            && !machine.ram.lease().is_some_and(Lease::is_confirmed_owner)
+    }
+
+    /// Sends the packets that are held for a guest that has shut down.
+    pub(crate) fn send_last_packets(&self, machine: &Machine) {
+        if self.schedule.lock().is_some() && !self.may_have_successor(machine) {
             machine.backends.nics.iter().for_each(|nic| nic.output.stop_holding());
         }
-        if let Some(folder) = folder
-            && (may_have_successor || disk_folder::remove(&folder).is_err())
+    }
+
+    /// Deletes the temporary disks of a clone that ends here.
+    pub(crate) fn remove_clone_folder(&self, machine: &Machine) {
+        if let Some(folder) = self.clone_folder.lock().take()
+            && (self.may_have_successor(machine) || disk_folder::remove(&folder).is_err())
         {
             log::warn!("the clone's disks are left in {folder:?}");
         }
@@ -202,6 +208,8 @@ impl CheckpointHandover {
                 history.disks.insert(id, earlier);
             }
         }
+        history.scheduled =
+            self.schedule.as_ref().and_then(|schedule| file::read(&schedule.path).ok());
         drop(history);
         *checkpoints.clone_folder.lock() =
             self.clone_folder.filter(|folder| disk_folder::is_of_clone(folder));

@@ -225,10 +225,7 @@ impl Runner {
         let schedule = self.schedule.upgrade()?;
         let (start, config) = (Instant::now(), shared.state.lock().config.clone());
         let path = &schedule.settings.path;
-        let result = match path.exists() {
-            true => take(&machine, &config, path, Some(&schedule.settings)),
-            false => Err(CheckpointError::Removed(path.clone()).into()),
-        };
+        let result = take(&machine, &config, path, Some(&schedule.settings), false);
         if result.as_ref().is_err_and(|error| end_if_deleted(&machine, path, error)) {
             return None;
         }

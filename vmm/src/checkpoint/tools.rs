@@ -107,7 +107,8 @@ impl CheckpointFile {
     pub fn export(&self, folder: &Path) -> Result<()> {
         let folder = path::absolute(folder).map_err(CheckpointError::folder(folder))?;
         let (held, saved) = self.hold()?;
-        DirBuilder::new().mode(0o700).create(&folder).map_err(CheckpointError::folder(&folder))?;
+        let created = DirBuilder::new().mode(0o700).create(&folder);
+        created.map_err(|cause| CheckpointError::Export { path: folder.clone(), cause })?;
         self.export_into(&folder, &held, saved).inspect_err(|_| _ = fs::remove_dir_all(&folder))
     }
 

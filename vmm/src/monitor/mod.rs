@@ -417,6 +417,9 @@ impl Vmm {
         let _operation = self.shared.lock_for_exit();
         self.shared.state.lock().listener = None;
         if let Ok(machine) = self.shared.machine() {
+            if matches!(result, Ok(ExitReason::PowerOff | ExitReason::Reboot)) {
+                machine.checkpoints.send_last_packets(&machine);
+            }
             machine.release();
         }
         result.map(drop)

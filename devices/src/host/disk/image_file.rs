@@ -8,7 +8,7 @@
 use std::fs::File;
 use std::io::{self, Seek, SeekFrom};
 use std::ops::Range;
-use std::os::unix::fs::{FileExt, FileTypeExt};
+use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt};
 use std::path::Path;
 
 use nix::errno::Errno;
@@ -31,6 +31,7 @@ const PERM_RESIZE: i64 = 3;
 /// A raw disk, or one of the files of a qcow2 chain.
 pub(super) struct ImageFile {
     pub(super) file: File,
+    pub(super) inode: u64,
     /// The file's length when it was opened.
     length: u64,
     read_only: bool,
@@ -46,12 +47,12 @@ fn byte_lock(kind: i32, l_start: i64, l_len: i64) -> libc::flock {
 impl ImageFile {
     pub(super) fn open(path: &Path, read_only: bool) -> io::Result<Self> {
         let mut file = confine::open(path, !read_only)?;
-        let kind = file.metadata()?.file_type();
+        let (kind, inode) = file.metadata().map(|found| (found.file_type(), found.ino()))?;
         if !kind.is_file() && !kind.is_block_device() {
             return Err(io::Error::other("it is neither a file nor a block device"));
         }
         let is_on_nfs = kind.is_file() && fstatfs(&file)?.filesystem_type() == NFS_SUPER_MAGIC;
-        Ok(Self { length: file.seek(SeekFrom::End(0))?, file, read_only, is_on_nfs })
+        Ok(Self { length: file.seek(SeekFrom::End(0))?, file, inode, read_only, is_on_nfs })
     }
 
     /// Takes this process's locks, and then checks for conflicting ones. After a failure, the

@@ -54,6 +54,8 @@ pub struct Disk {
     /// Whether this process holds the lock. Taking it again would block on a file system that
     /// hangs.
     is_locked: AtomicBool,
+    /// Whether [`Self::mark_owner`] has been called under that lock. Repeating it could block too.
+    is_marked: AtomicBool,
     /// Whether another host may write to the disk until it is locked here.
     is_cache_stale: AtomicBool,
     /// How many writes have returned, which also numbers them. Zeroing and discarding count as
@@ -156,6 +158,7 @@ impl Disk {
             is_probed_raw: is_probed && format == DiskFormat::Raw,
             read_only,
             is_locked: false.into(),
+            is_marked: false.into(),
             is_cache_stale: false.into(),
             write_count: 0.into(),
             last_acknowledged: 0.into(),
@@ -212,9 +215,16 @@ impl Disk {
     /// Shows other processes that this one uses the disk for `owner`, until it is unlocked. That is
     /// possible for a file or a block device.
     pub fn mark_owner(&self, owner: u32) {
-        if let Some(file) = self.storage.file() {
+        if let Some(file) = self.storage.file()
+            && !self.is_marked.swap(true, Ordering::SeqCst)
+        {
             file.mark_owner(owner);
         }
+    }
+
+    /// Returns the inode number of the disk's file, if it has one.
+    pub fn inode(&self) -> Option<u64> {
+        self.storage.file().map(|file| file.inode)
     }
 
     /// Returns whether another process has called [`Self::mark_owner`] with `owner`.
@@ -225,6 +235,7 @@ impl Disk {
     /// Releases the lock, so that another process can take it.
     pub fn unlock(&self) {
         self.is_locked.store(false, Ordering::SeqCst);
+        self.is_marked.store(false, Ordering::SeqCst);
         self.storage.unlock();
     }
 

@@ -64,6 +64,11 @@ impl Ledger {
         Ok(accounts.sealed.charge(pages))
     }
 
+    /// Returns whether the checkpoint `id` has been deleted lately.
+    pub(in crate::brick) fn has_deleted(&self, id: CheckpointId, key: &Key) -> bool {
+        self.accounts.lock().has_ended(id, key)
+    }
+
     /// Like [`Self::charge`], for pages that are about to be allocated.
     pub(in crate::brick) fn charge_for_copy(&self, pages: usize) -> Result<Charge, BrickError> {
         if !self.has_ram_for(pages * PAGE_SIZE) {

@@ -75,7 +75,8 @@ fn each_clone_has_the_disk_as_it_was_and_the_user_s_file_stays_the_parent_s() ->
         assert_refused(load(&lasting, &paths[1], with_disk(&disk)), &["drive d", "a new file"]);
         load(&lasting, &paths[1], with_disk(&own))?;
         let backup = testbed.unique_path("backup");
-        tool(&testbed, "export", &paths[1], &backup.display().to_string())?;
+        tool(&testbed, "export", &paths[1], &format!("{}.first", backup.display()))?;
+        sh(&format!("mv {0}.first {0}", backup.display()))?;
         paths[..2].iter().try_for_each(|path| tool(&testbed, "delete", path, "").map(drop))?;
         assert_eq!([words(&mut temporary)?, words(&mut lasting)?], [[1, 0], [1, 2]]);
         write(&mut temporary, 1, 4)?;
@@ -96,6 +97,10 @@ fn each_clone_has_the_disk_as_it_was_and_the_user_s_file_stays_the_parent_s() ->
         );
 
         [parent, moved, grandchild, lasting].into_iter().try_for_each(end)?;
+        // The clone's temporary disk has gone with it.
+        let mut revived = take_over(&testbed, &paths[2])?;
+        assert_eq!(words(&mut revived)?, [1, 4]);
+        end(revived)?;
         tool(&testbed, "delete", &paths[2], "")?;
         assert_eq!([words_in(&testbed, &disk)?, words_in(&testbed, &own)?], [[3, 2], [1, 5]]);
         sh(&format!("qemu-img check {}", own.display()))?;
@@ -216,7 +221,7 @@ fn a_take_over_that_could_not_have_its_disks_is_refused_before_it_fences() -> Te
         ("d", folder.join("missing/disk"), "cannot create"),
         ("d", "/dev/missing".into(), "is missing"),
         ("d", "/dev/null".into(), "is not a file"),
-        ("d", other_size.clone(), "4096"),
+        ("d", folder.join("fixed"), "would be overwritten"),
         ("fixed", other_size, "4096"),
     ] {
         let overrides = json!([{ "drive_id": id, "path_on_host": disk }]);

@@ -123,9 +123,8 @@ fn a_schedule_waits_for_a_file_that_is_moved_and_ends_with_its_checkpoint() -> T
         Ok(schedule(&vm)?.checkpoints > 50)
     })?;
 
+    fs::rename(&path, &moved)?;
     eventually("the schedule misses its file", || {
-        // An attempt that has begun writes the file again.
-        let _ = fs::rename(&path, &moved);
         Ok(schedule(&vm)?.error.is_some_and(|error| error.contains("is gone")))
     })?;
     fs::rename(&moved, &path)?;
