@@ -20,6 +20,7 @@ mod logging;
 mod metrics;
 mod metrics_file;
 mod nonblocking;
+mod port_forward;
 pub mod qemu;
 mod qmp;
 mod routes;
@@ -27,6 +28,7 @@ mod server;
 
 pub use logging::Logger;
 pub use metrics_file::{record_startup_us, write_metrics_to};
+pub use port_forward::{PortForward, user_network_name};
 pub use qmp::QmpServer;
-pub use routes::configure_from_file;
+pub use routes::{change_metadata, configure_from_file};
 pub use server::{Server, ServerError};

@@ -131,7 +131,6 @@ fn documented_routes() -> OpenApiRouter<Arc<Vmm>> {
 fn router(vmm: Arc<Vmm>, max_body: usize) -> Router {
     let unsupported = async |method: Method, uri: Uri| {
         let feature = match uri.path().split('/').collect::<Vec<_>>()[..] {
-            [_, "mmds", ..] => "the metadata service".into(),
             [_, "cpu-config"] => "a CPU template".into(),
             [_, "pmem", ..] => "pmem".into(),
             [_, "balloon", "hinting", ..] => "free page hinting".into(),

@@ -89,6 +89,7 @@ impl Restore {
         body["drive_overrides"] = json!(overrides.drives);
         body["network_overrides"] = json!(overrides.networks);
         body["vsock_override"] = json!(overrides.vsock.map(|path| json!({ "uds_path": path })));
+        body["nvram_override"] = json!(overrides.variables);
         vmm.put("/snapshot/load", body)?;
         print_state(vmm)
     }

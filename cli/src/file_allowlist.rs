@@ -19,12 +19,18 @@ const MAX_CONFIG_FILE: u64 = 2 << 20;
 pub(crate) struct FileAllowlist(AllowedPaths);
 
 impl FileAllowlist {
-    /// Lists the kernel, the initrd, the disks and the vsock of `config`.
+    /// Lists the kernel or the firmware, the disks and the vsock of `config`.
     pub(crate) fn from_config(config: &VmConfig) -> Self {
         let mut files = Self::default();
-        let boot =
-            config.boot.iter().flat_map(|boot| [&boot.kernel].into_iter().chain(&boot.initrd));
-        files.0.readable.extend(boot.cloned());
+        files.0.readable.extend(config.boot_files().cloned());
+        if let Some(firmware) = &config.firmware {
+            let paths = if firmware.variables_read_only {
+                &mut files.0.readable
+            } else {
+                &mut files.0.writable
+            };
+            paths.extend(firmware.variables.clone());
+        }
         for drive in config.drives.iter().filter(|drive| !drive.vhost_user) {
             files.add_disk(&drive.path, drive.format, drive.read_only);
         }
@@ -41,8 +47,10 @@ impl FileAllowlist {
         let config: Value = serde_json::from_slice(&fs::read(path).ok()?).ok()?;
         let path_at = |part: &str, field: &str| config[part][field].as_str().map(Path::new);
         let mut files = Self::default();
-        let boot = ["kernel_image_path", "initrd_path"].map(|field| path_at("boot-source", field));
+        let boot = ["kernel_image_path", "initrd_path", "firmware_path"]
+            .map(|field| path_at("boot-source", field));
         files.0.readable.extend(boot.into_iter().flatten().chain([path]).map(Path::to_owned));
+        files.0.writable.extend(path_at("boot-source", "nvram_path").map(Path::to_owned));
         for drive in config["drives"].as_array().into_iter().flatten() {
             let Some(path) = drive["path_on_host"].as_str() else { continue };
             let format = serde_json::from_value(drive["format"].clone()).ok();
@@ -85,7 +93,9 @@ impl FileAllowlist {
 
     /// Adds the console's output file, if it has one.
     pub(crate) fn add_console(&mut self, console: &Chardev) {
-        if let Chardev::File { path, .. } = console {
+        if let Chardev::File { path, .. } = console
+            && !path.starts_with("/dev/fdset")
+        {
             self.add_output(path);
         }
     }

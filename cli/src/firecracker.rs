@@ -1,10 +1,13 @@
 //! `brickvm` with no command: a VMM that takes Firecracker's arguments. It is idle until REST, a
 //! configuration file or a migration gives it a VM.
 
+use std::env;
+use std::io::{self, Write};
 use std::path::{Path, PathBuf};
+use std::process::ExitCode;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use api::Logger;
 use clap::Args;
 use net::Endpoint;
@@ -19,6 +22,37 @@ use crate::security::Seccomp;
 
 /// Firecracker's default socket path, which its jailer relies on.
 const DEFAULT_SOCKET: &str = "/run/firecracker.socket";
+/// The release of Firecracker whose API brickvm serves.
+const FIRECRACKER_VERSION: &str = "1.14.0";
+/// The metadata is part of a migration's state, which must stay small.
+const MAX_METADATA_SIZE: usize = 1 << 20;
+
+/// Returns whether the process was started as `firecracker* --version`.
+pub(crate) fn is_asked_for_version() -> bool {
+    let [name, option] = &Vec::from_iter(env::args_os().map(PathBuf::from))[..] else {
+        return false;
+    };
+    option == Path::new("--version")
+        && name.file_name().is_some_and(|name| name.to_string_lossy().starts_with("firecracker"))
+}
+
+/// Prints a first line from which Kata Containers can tell that the API is recent enough.
+pub(crate) fn print_version() -> Result<ExitCode> {
+    writeln!(
+        io::stdout(),
+        "Firecracker v{FIRECRACKER_VERSION}\nbrickvm {}",
+        env!("CARGO_PKG_VERSION")
+    )?;
+    Ok(ExitCode::SUCCESS)
+}
+
+fn read_metadata(path: &Path) -> Result<serde_json::Value> {
+    let read = || {
+        rest::parse_json(&crate::run::read_at_most(path, MAX_METADATA_SIZE)?)
+            .map_err(|cause| anyhow!(cause))
+    };
+    read().with_context(|| format!("cannot use the metadata in {path:?}"))
+}
 
 #[derive(Args, Default, PartialEq)]
 pub(crate) struct FirecrackerOptions {
@@ -27,6 +61,9 @@ pub(crate) struct FirecrackerOptions {
     incoming: Option<Endpoint>,
     #[command(flatten)]
     overrides: OverrideOptions,
+    /// Start user networking, for a VM that has it and is migrated or loaded into this VMM
+    #[arg(long, value_parser = ["user"])]
+    net: Vec<String>,
     /// Start the VM that this JSON file describes, as GET /vm/config would
     #[arg(long, value_name = "FILE")]
     config_file: Option<PathBuf>,
@@ -73,6 +110,12 @@ struct CompatibilityOptions {
     /// The largest body of a request [default: 51200]
     #[arg(long, value_name = "BYTES")]
     http_api_max_payload_size: Option<usize>,
+    /// A JSON file with the first contents of the metadata service
+    #[arg(long, value_name = "FILE")]
+    metadata: Option<PathBuf>,
+    /// The largest contents of the metadata service, up to 1048576 [default: the largest body]
+    #[arg(long, value_name = "BYTES")]
+    mmds_size_limit: Option<usize>,
     /// The same as --seccomp off
     #[arg(long, conflicts_with = "seccomp")]
     no_seccomp: bool,
@@ -90,10 +133,6 @@ struct CompatibilityOptions {
 /// Firecracker's options for features that brickvm lacks. They exist only to be rejected by name.
 #[derive(Args, Default, PartialEq)]
 struct UnsupportedOptions {
-    #[arg(long = "metadata", hide = true, value_parser = reject)]
-    _metadata: Option<String>,
-    #[arg(long = "mmds-size-limit", hide = true, value_parser = reject)]
-    _mmds_size_limit: Option<String>,
     #[arg(long = "seccomp-filter", hide = true, value_parser = reject)]
     _seccomp_filter: Option<String>,
     #[arg(long = "describe-snapshot", hide = true, value_parser = reject)]
@@ -145,7 +184,13 @@ impl FirecrackerOptions {
             "--override-disk, --override-net and --override-vsock need --incoming"
         );
         let socket = socket.unwrap_or(Path::new(DEFAULT_SOCKET));
-        let mut launcher = self.vmm.launcher((!self.no_api).then_some(socket));
+        let mut launcher = self.vmm.launcher((!self.no_api).then_some(socket), self.net.len())?;
+        let CompatibilityOptions { mmds_size_limit, http_api_max_payload_size, .. } =
+            self.compatibility;
+        if let Some(limit) = mmds_size_limit.or(http_api_max_payload_size) {
+            launcher.settings.max_metadata_size = limit.min(MAX_METADATA_SIZE);
+        }
+        let metadata = self.compatibility.metadata.as_deref().map(read_metadata).transpose()?;
         let logger = self.compatibility.logger();
         if logger != Logger::default() {
             logger.apply(&launcher.settings.id)?;
@@ -166,8 +211,7 @@ impl FirecrackerOptions {
         let _brick =
             self.remote_memory.apply(&mut launcher.settings, private_brick::UNKNOWN_VM_MIB)?;
         let is_mmio = self.mmio
-            || !self.enable_pci
-                && std::env::var_os("BRICKVM_MMIO").is_some_and(|value| value == "1");
+            || !self.enable_pci && env::var_os("BRICKVM_MMIO").is_some_and(|value| value == "1");
         launcher.run(|vmm| {
             vmm.configure(|config| {
                 config.keyboard = true;
@@ -175,6 +219,10 @@ impl FirecrackerOptions {
             })?;
             if let Some(path) = &self.compatibility.metrics_path {
                 api::write_metrics_to(vmm, path)?;
+            }
+            if let Some(metadata) = metadata {
+                let set = api::change_metadata(vmm, |document| *document = metadata);
+                set.map_err(|fault| anyhow!(fault.fault_message))?;
             }
             self.compatibility.record_startup();
             if let Some(path) = &self.config_file {

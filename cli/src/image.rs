@@ -17,12 +17,14 @@ enum Guest {
     Small,
     /// Debian 12 with systemd and Redis, and root logged in
     Debian,
+    /// A cloud image of Debian 12, for `brickvm run --cloud-init`
+    Cloud,
 }
 
 #[derive(Args)]
 pub(crate) struct Arguments {
     guest: Guest,
-    /// The folder to put its files in: kernel, and where it has them initrd and disk
+    /// The folder to put its files in: those of kernel, initrd and disk that it has, or debian.qcow2
     folder: PathBuf,
 }
 
@@ -35,6 +37,21 @@ impl Arguments {
             Guest::Small => {
                 let guest = SmallGuest::get()?;
                 self.copy_boot_files(&guest.bzimage, &guest.initrd)
+            }
+            Guest::Cloud => {
+                let raw = images::cloud_image()?;
+                self.create_file("debian.qcow2", |to| {
+                    let mut convert = Command::new("qemu-img");
+                    convert
+                        .args(["convert", "-f", "raw", "-O", "qcow2"])
+                        .arg(&raw)
+                        .arg(std::path::absolute(to)?);
+                    ensure!(
+                        convert.status().context("cannot run qemu-img")?.success(),
+                        "qemu-img failed"
+                    );
+                    Ok(())
+                })
             }
             Guest::Debian => {
                 let guest = DebianGuest::get()?;

@@ -6,9 +6,9 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::Result;
-use api::QmpServer;
-use api::qemu::Chardev;
+use anyhow::{Result, ensure};
+use api::qemu::{Chardev, Inventory};
+use api::{PortForward, QmpServer};
 use clap::Args;
 use net::Endpoint;
 use text::units;
@@ -18,8 +18,8 @@ use crate::file_allowlist::FileAllowlist;
 use crate::rdma::RdmaOptions;
 use crate::security::SecurityOptions;
 use crate::signals::StopSignals;
-use crate::stall_watchdog;
 use crate::terminal::RawTerminal;
+use crate::{passt, stall_watchdog};
 
 /// The options that `brickvm run` and an idle VMM share.
 #[derive(Args, Default, PartialEq)]
@@ -30,6 +30,9 @@ pub(crate) struct VmmOptions {
     /// Speak QMP here: unix:PATH, tcp:HOST:PORT, or any form that QEMU's -qmp takes for a server
     #[arg(long, value_name = "ADDRESS", value_parser = Chardev::for_qmp)]
     qmp: Vec<Chardev>,
+    /// Forward a port of the host to the guest, with --net user. It is open only on loopback unless you give an address
+    #[arg(long, value_name = "[ADDRESS:]HOST:GUEST[/udp]", requires = "net", value_parser = PortForward::parse)]
+    publish: Vec<PortForward>,
     /// Give up on a silent brick, VMM or disk server after this time [default: 10s]
     #[arg(long, value_name = "TIME", value_parser = units::parse_timeout)]
     timeout: Option<Duration>,
@@ -53,9 +56,17 @@ fn parse_id(text: &str) -> Result<String, &'static str> {
 }
 
 impl VmmOptions {
-    /// Returns a launcher with these options, and with its REST API at `socket` if there is one.
-    pub(crate) fn launcher<'a>(&self, socket: Option<&'a Path>) -> Launcher<'a> {
+    /// Returns a launcher with these options, and with its REST API at `socket` if there is one. The
+    /// first of its `user_networks` gets the published ports.
+    pub(crate) fn launcher<'a>(
+        &self,
+        socket: Option<&'a Path>,
+        user_networks: usize,
+    ) -> Result<Launcher<'a>> {
+        ensure!(user_networks > 0 || self.publish.is_empty(), "--publish needs --net user");
         let mut launcher = Launcher::new(socket);
+        let forwards = std::iter::once(self.publish.clone()).chain(std::iter::repeat(Vec::new()));
+        launcher.user_networks = forwards.take(user_networks).collect();
         let settings = &mut launcher.settings;
         if let Some(id) = &self.id {
             settings.id.clone_from(id);
@@ -66,7 +77,7 @@ impl VmmOptions {
         launcher.monitors = self.qmp.clone();
         launcher.pauses_when_stalled = self.pause_when_stalled;
         launcher.security = self.security.clone();
-        launcher
+        Ok(launcher)
     }
 }
 
@@ -98,9 +109,13 @@ pub(crate) struct Launcher<'a> {
     /// The overrides for a VM that arrives through QMP's `migrate-incoming`. `None` disallows that
     /// command.
     pub(crate) deferred: Option<Overrides>,
+    /// The names by which QMP knows the devices.
+    pub(crate) inventory: Inventory,
     pub(crate) security: SecurityOptions,
     /// The files of the VM to boot. A VMM with no REST or QMP socket is confined to them.
     pub(crate) files: Option<FileAllowlist>,
+    /// The forwarded ports of each user network.
+    pub(crate) user_networks: Vec<Vec<PortForward>>,
     pauses_when_stalled: bool,
 }
 
@@ -113,8 +128,10 @@ impl<'a> Launcher<'a> {
             serial: Chardev::Stdio,
             monitors: Vec::new(),
             deferred: None,
+            inventory: Inventory::default(),
             security: SecurityOptions::default(),
             files: None,
+            user_networks: Vec::new(),
             pauses_when_stalled: false,
         }
     }
@@ -126,16 +143,24 @@ impl<'a> Launcher<'a> {
         if let Some(files) = &mut files {
             files.add_console(&self.serial);
         }
+        for (index, forwards) in self.user_networks.iter().enumerate() {
+            passt::start(index, forwards)?;
+        }
         // A VMM that changes its user can make no socket afterwards.
         let bind = || self.socket.map(api::Server::bind).transpose();
         let bound = self.security.user.map(|_| bind()).transpose()?;
-        // A console's socket is bound first too, so that its folder can stay out of reach.
+        // A console's socket or pty is made first too, so that its folder can stay out of reach.
         let insecure = self.settings.insecure;
-        let is_socket = matches!(self.serial, Chardev::Server { url: Endpoint::Unix(_), .. });
-        let serial = is_socket.then(|| self.serial.open(insecure)).transpose()?;
+        let is_early =
+            matches!(self.serial, Chardev::Pty | Chardev::Server { url: Endpoint::Unix(_), .. });
+        let serial = is_early.then(|| self.serial.open(insecure)).transpose()?;
         self.settings.tls = self.security.apply(files)?;
         // Opening a chardev may wait for a client, so it comes before the signals are blocked.
         let mut serial = serial.map_or_else(|| self.serial.open(insecure), Ok)?;
+        self.inventory.console_pty = serial.pty_path().map(Path::to_owned);
+        if let Some(path) = serial.pty_path() {
+            log::info!("char device redirected to {}", path.display());
+        }
         let monitors = self.monitors.iter().map(|monitor| monitor.open(insecure));
         let monitors = monitors.collect::<io::Result<Vec<_>>>()?;
         let signals = StopSignals::block()?;
@@ -159,7 +184,7 @@ impl<'a> Launcher<'a> {
             if let Some(server) = &server {
                 server.serve(vmm.clone(), self.max_body)?;
             }
-            let start = || QmpServer::start(vmm.clone(), monitors, self.deferred);
+            let start = || QmpServer::start(vmm.clone(), monitors, self.deferred, self.inventory);
             anyhow::Ok((!self.monitors.is_empty()).then(start).transpose()?)
         };
         let qmp_server = serve().inspect_err(|_| vmm.quit());

@@ -5,6 +5,7 @@
 //! | `run`, `firecracker`, `qemu` | Start a VMM from brickvm's, Firecracker's or QEMU's arguments |
 //! | `launcher` | The start-up sequence that those three share |
 //! | `remote_memory`, `rdma`, `security`, `overrides` | Groups of options that commands share |
+//! | `firmware`, `passt` | Find the firmware that boots a disk; start user networking |
 //! | `file_allowlist` | Works out which files a sandboxed VMM needs |
 //! | `terminal`, `stall_watchdog` | The console on a terminal; `--pause-when-stalled` |
 //! | `brick`, `private_brick` | Run a brick, or list and reclaim its leases |
@@ -29,12 +30,14 @@ mod demo;
 mod doctor;
 mod file_allowlist;
 mod firecracker;
+mod firmware;
 mod image;
 mod lab;
 mod launcher;
 mod manual;
 mod migrate;
 mod overrides;
+mod passt;
 mod private_brick;
 mod qemu;
 mod rack;
@@ -206,6 +209,7 @@ fn main() -> ExitCode {
         .and_then(|(_, hard_limit)| setrlimit(Resource::RLIMIT_NOFILE, hard_limit, hard_limit));
 
     let result = match qemu::arguments() {
+        None if firecracker::is_asked_for_version() => firecracker::print_version(),
         Some(arguments) => qemu::run(arguments),
         None => dispatch(Arguments::parse()),
     };

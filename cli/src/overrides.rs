@@ -1,5 +1,5 @@
-//! The `--override-*` options, which give a migrated or restored VM this host's disks, taps and
-//! vsock path.
+//! The `--override-*` options, which give a migrated or restored VM this host's disks, taps,
+//! vsock path and UEFI variables.
 
 use std::path::PathBuf;
 
@@ -19,6 +19,9 @@ pub(crate) struct OverrideOptions {
     /// Where the arriving VM's vsock listens here
     #[arg(long, value_name = "PATH", value_parser = parse_location)]
     override_vsock: Option<PathBuf>,
+    /// The file that keeps the arriving VM's UEFI variables here. It is made if it is missing
+    #[arg(long, value_name = "FILE", value_parser = parse_location)]
+    override_nvram: Option<PathBuf>,
 }
 
 /// Parses `ID=VALUE`, in which neither part may be empty.
@@ -42,6 +45,7 @@ impl OverrideOptions {
         overrides.drives = self.override_disk.iter().cloned().map(drive).collect();
         overrides.networks = self.override_net.iter().cloned().map(nic).collect();
         overrides.vsock.clone_from(&self.override_vsock);
+        overrides.variables.clone_from(&self.override_nvram);
         overrides
     }
 }

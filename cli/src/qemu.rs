@@ -26,11 +26,12 @@ const DAEMON_VARIABLE: &str = "BRICKVM_DAEMON";
 const HELP: &str = "\
 Usage: brickvm qemu [OPTIONS]
 
-Takes QEMU's options for direct kernel boot, and refuses any other by name:
+Takes these of QEMU's options, and refuses any other by name:
 
   -m -smp -cpu -enable-kvm -accel -machine -numa -kernel -initrd -append
-  -drive -blockdev -netdev -nic -device -object -chardev -serial -nographic -display none
-  -nodefaults -name -qmp -mon -S -incoming -no-reboot -daemonize -pidfile
+  -bios -boot -uuid -smbios -rtc -global -no-hpet -overcommit -audiodev none -msg
+  -drive -blockdev -cdrom -netdev -nic -device -object -chardev -serial -nographic -display none
+  -nodefaults -name -qmp -mon -S -incoming -no-reboot -no-shutdown -add-fd -daemonize -pidfile
 
 And these of its own:
 
@@ -119,6 +120,7 @@ pub(crate) fn run(words: Vec<OsString>) -> Result<ExitCode> {
         }
         setsid()?;
     }
+    line.claim_resources()?;
     let create = |path: &PathBuf| {
         Pidfile::create(path).with_context(|| format!("cannot use the pidfile {path:?}"))
     };
@@ -129,6 +131,9 @@ pub(crate) fn run(words: Vec<OsString>) -> Result<ExitCode> {
         launcher.settings.id.clone_from(name);
     }
     launcher.settings.insecure = line.insecure;
+    launcher.settings.pauses_on_shutdown = line.pauses_on_shutdown;
+    launcher.inventory = line.inventory.clone();
+    launcher.user_networks = line.user_networks.clone();
     launcher.serial = line.serial.clone();
     launcher.monitors = line.monitors.clone();
     launcher.security = security;
@@ -136,7 +141,8 @@ pub(crate) fn run(words: Vec<OsString>) -> Result<ExitCode> {
         (line.origin == Origin::Boot).then(|| FileAllowlist::from_config(&line.config));
     launcher.deferred = (line.origin == Origin::Deferred).then(|| line.overrides());
     // Without a brick back end, the environment may still put the RAM on bricks.
-    let uses_environment = line.origin == Origin::Boot && line.config.remote_memory.is_none();
+    let uses_environment = matches!(line.origin, Origin::Boot | Origin::Deferred)
+        && line.config.remote_memory.is_none();
     let _brick = uses_environment
         .then(|| {
             RemoteMemoryOptions::default()

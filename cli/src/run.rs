@@ -1,9 +1,11 @@
 //! `brickvm run`, which boots a VM from brickvm's own options or starts one from a checkpoint, with
 //! its console on standard input and output.
 
+use std::fs::File;
+use std::io::Read;
 use std::path::{self, Path, PathBuf};
 
-use anyhow::Result;
+use anyhow::{Context, Result, ensure};
 use clap::Args;
 use disk_path::DiskFormat;
 use text::units;
@@ -12,6 +14,7 @@ use vmm::{BootSource, CpuFeatures, Drive, Elastic, LoadAs, NetworkInterface, OnR
 
 use crate::cpu_baseline;
 use crate::file_allowlist::FileAllowlist;
+use crate::firmware::FirmwareOptions;
 use crate::launcher::VmmOptions;
 use crate::overrides::OverrideOptions;
 use crate::remote_memory::RemoteMemoryOptions;
@@ -22,7 +25,7 @@ const FIXED_BY_CHECKPOINT: [&str; 18] = [
     "initrd",
     "cmdline",
     "disk",
-    "net",
+    "cloud_init",
     "cpus",
     "cpu_baseline",
     "memory",
@@ -37,26 +40,33 @@ const FIXED_BY_CHECKPOINT: [&str; 18] = [
     "no_prefetch",
     "max_dirty",
 ];
+/// What `--net` takes in the place of a tap, for user networking.
+const USER_NETWORK: &str = "user";
 const OVERRIDES: [&str; 3] = ["override_disk", "override_net", "override_vsock"];
 
 #[derive(Args)]
 pub(crate) struct Arguments {
-    /// A bzImage, or an ELF with or without a PVH entry
-    #[arg(long, value_name = "FILE", required_unless_present = "checkpoint", conflicts_with_all = OVERRIDES)]
+    /// A bzImage, or an ELF with or without a PVH entry. Without one, firmware boots the first disk
+    #[arg(long, value_name = "FILE", required_unless_present_any = ["checkpoint", "disk"], conflicts_with_all = OVERRIDES)]
     kernel: Option<PathBuf>,
     /// The kernel's initial RAM disk
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", requires = "kernel")]
     initrd: Option<PathBuf>,
     /// The kernel's command line [default: console=ttyS0 reboot=k panic=1]
-    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true, requires = "kernel")]
     cmdline: Option<String>,
-    /// A raw or qcow2 image, a block device or nbd://HOST:PORT/EXPORT, with ,format=raw|qcow2 and ,readonly
-    /// after it if need be. The first is the root device. Their ids are disk0, disk1, ...
-    #[arg(long, value_name = "FILE|URL", value_parser = parse_disk)]
+    #[command(flatten)]
+    firmware: FirmwareOptions,
+    /// User data for cloud-init in the guest, which gets it on a small disk
+    #[arg(long, value_name = "FILE")]
+    cloud_init: Option<PathBuf>,
+    /// A raw or qcow2 image, a block device or nbd://HOST:PORT/EXPORT, with ,format=raw|qcow2 ,readonly
+    /// ,cache=none or ,queues=N after it if need be. The first is the root device. Their ids are disk0, disk1, ...
+    #[arg(long, value_name = "FILE|URL", value_parser = parse_disk, conflicts_with_all = OVERRIDES)]
     disk: Vec<Drive>,
-    /// A tap to wire a network card to. Their ids are net0, net1, ...
-    #[arg(long, value_name = "TAP")]
-    net: Vec<String>,
+    /// A network card: `user` for networking that needs no privileges, or a tap with ,queues=N after it if need be. Their ids are net0, net1, ...
+    #[arg(long, value_name = "user|TAP", value_parser = parse_net)]
+    net: Vec<NetworkInterface>,
     /// The number of vCPUs
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..=32))]
     cpus: u32,
@@ -98,7 +108,30 @@ pub(crate) fn parse_location(text: &str) -> Result<PathBuf, String> {
     path::absolute(text).map_err(|error| error.to_string())
 }
 
-/// Reads `PATH[,format=raw|qcow2][,readonly]` from the end, so that a path may have commas of its own.
+/// Returns up to one byte more than `limit` of the file at `path`.
+pub(crate) fn read_at_most(path: &Path, limit: usize) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    File::open(path)?.take(limit as u64 + 1).read_to_end(&mut bytes)?;
+    Ok(bytes)
+}
+
+fn parse_queues(text: &str) -> Result<u16, String> {
+    text.parse().map_err(|_| "write a number of queues, like queues=4".into())
+}
+
+/// Reads `TAP[,queues=N]`.
+fn parse_net(text: &str) -> Result<NetworkInterface, String> {
+    let mut nic = NetworkInterface::default();
+    let parts = text.split_once(",queues=");
+    nic.tap = parts.map_or(text, |(tap, _)| tap).to_owned();
+    nic.queues = parts.map(|(_, count)| parse_queues(count)).transpose()?;
+    if nic.tap == USER_NETWORK && nic.queues.is_some() {
+        return Err("user networking has only one queue".into());
+    }
+    Ok(nic)
+}
+
+/// Reads a path with its options from the end, so that a path may have commas of its own.
 fn parse_disk(mut text: &str) -> Result<Drive, String> {
     let mut drive = Drive::default();
     while let Some((rest, option)) = text.rsplit_once(',') {
@@ -108,6 +141,9 @@ fn parse_disk(mut text: &str) -> Result<Drive, String> {
             ("format", _) => return Err("write format=raw or format=qcow2".into()),
             ("readonly" | "read-only", value @ ("on" | "off")) => drive.read_only = value == "on",
             ("readonly" | "read-only", _) => return Err("write readonly, with no value".into()),
+            ("cache", mode @ ("none" | "writeback")) => drive.direct = mode == "none",
+            ("cache", _) => return Err("write cache=none or cache=writeback".into()),
+            ("queues", count) => drive.queues = Some(parse_queues(count)?),
             _ => break,
         }
         text = rest;
@@ -115,7 +151,9 @@ fn parse_disk(mut text: &str) -> Result<Drive, String> {
     drive.path = parse_location(text)?;
     let has_other_option = text.contains('=') || text.ends_with(",ro");
     if has_other_option && !disk_path::is_url(&drive.path) && !drive.path.exists() {
-        return Err(format!("{text:?} is no file; write PATH[,format=raw|qcow2][,readonly]"));
+        return Err(format!(
+            "{text:?} is no file; write PATH[,format=raw|qcow2][,readonly][,cache=none][,queues=N]"
+        ));
     }
     Ok(drive)
 }
@@ -124,8 +162,13 @@ impl Arguments {
     /// Boots the VM, and runs the VMM until it exits. With a `socket`, the VMM also serves the REST
     /// API.
     pub(crate) fn serve(self, socket: Option<&Path>) -> Result<()> {
-        let mut launcher = self.vmm.launcher(socket);
+        let user_networks = self.net.iter().filter(|nic| nic.tap == USER_NETWORK).count();
+        let mut launcher = self.vmm.launcher(socket, user_networks)?;
         if let Some(path) = &self.checkpoint {
+            ensure!(
+                user_networks == self.net.len(),
+                "with --checkpoint, name a tap with --override-net ID=TAP"
+            );
             let role =
                 if self.take_over { LoadAs::TakeOver { force: self.force } } else { LoadAs::Clone };
             let mut overrides = self.overrides.overrides();
@@ -154,12 +197,21 @@ impl Arguments {
 
     /// Builds the VM's configuration, with absolute paths that stay valid after a migration.
     fn config(&self) -> Result<VmConfig> {
-        let mut boot = BootSource::default();
-        boot.kernel = path::absolute(self.kernel.clone().unwrap_or_default())?;
-        boot.command_line = self.cmdline.clone();
-        boot.initrd = self.initrd.as_ref().map(path::absolute).transpose()?;
         let mut config = VmConfig::default();
-        config.boot = Some(boot);
+        if let Some(path) = &self.cloud_init {
+            let seed =
+                || anyhow::Ok(vmm::cloud_init_seed(&read_at_most(path, vmm::MAX_USER_DATA_SIZE)?)?);
+            config.seed =
+                Some(seed().with_context(|| format!("cannot use the user data in {path:?}"))?);
+        }
+        if let Some(kernel) = &self.kernel {
+            let boot: &mut BootSource = config.boot.insert(BootSource::default());
+            boot.kernel = path::absolute(kernel)?;
+            boot.command_line = self.cmdline.clone();
+            boot.initrd = self.initrd.as_ref().map(path::absolute).transpose()?;
+        } else {
+            config.firmware = Some(self.firmware.prepare(self.disk.first())?);
+        }
         config.vcpus = self.cpus;
         config.memory_mib = self.memory.unwrap_or_default();
         config.entropy = true;
@@ -171,10 +223,12 @@ impl Arguments {
             drive.root = index == 0;
             config.drives.push(drive);
         }
-        for (index, tap) in self.net.iter().enumerate() {
-            let mut nic = NetworkInterface::default();
+        let mut user_networks = (0..).map(api::user_network_name);
+        for (index, mut nic) in self.net.iter().cloned().enumerate() {
             nic.id = format!("net{index}");
-            nic.tap = tap.clone();
+            if nic.tap == USER_NETWORK {
+                nic.tap = user_networks.next().unwrap_or_default();
+            }
             config.networks.push(nic);
         }
         Ok(config)

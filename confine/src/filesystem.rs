@@ -68,6 +68,10 @@ pub fn restrict_files(allowed: &AllowedPaths) -> Result<(), Error> {
     for path in &allowed.readable {
         let _ = preopened::preopen(path, false);
     }
+    // On 9p, as in the lab, a rule lasts only while its file is open.
+    for path in &allowed.writable {
+        let _ = preopened::preopen(path, true);
+    }
     let read = make_bitflags!(AccessFs::{ReadFile | ReadDir});
     let write = read
         | make_bitflags!(AccessFs::{WriteFile | Truncate | MakeReg | MakeSock | RemoveFile | IoctlDev})

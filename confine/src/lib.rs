@@ -11,10 +11,12 @@
 //! | `filesystem` | Restricts access to files with Landlock |
 //! | `jail` | Changes to a private root and an unprivileged user |
 //! | `preopened` | Keeps files open that the sandbox may put out of reach |
+//! | `passed` | Keeps the descriptors that another process has opened for this one |
 
 mod error;
 mod filesystem;
 mod jail;
+mod passed;
 mod preopened;
 mod seccomp;
 mod syscalls;
@@ -24,6 +26,7 @@ mod tests;
 pub use error::Error;
 pub use filesystem::{AllowedPaths, has_landlock, restrict_files};
 pub use jail::jail;
+pub use passed::{passed, receive_with_descriptors, register_passed, take_inherited, take_passed};
 pub use preopened::open;
 pub use seccomp::{ViolationAction, restrict_syscalls};
 pub use syscalls::Role;

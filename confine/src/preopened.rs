@@ -61,11 +61,14 @@ pub(crate) fn preopen(path: &Path, is_writable: bool) -> Result<(), Error> {
 }
 
 /// Opens a kernel or a disk image for reading, and for writing too if `write` is set. Never blocks,
-/// even on a FIFO.
+/// even on a FIFO. `path` may also be the name of a [passed](crate::register_passed) descriptor.
 ///
 /// If `path` was allowed but cannot be opened now, as in a [jail](crate::jail()) or after the file
 /// has been replaced, returns the file that was there when the process was confined.
 pub fn open(path: &Path, write: bool) -> io::Result<File> {
+    if let Some(result) = crate::passed::open(path, write) {
+        return result;
+    }
     open_by_path(path, write).or_else(|error| {
         let entries = PREOPENED.lock().unwrap_or_else(PoisonError::into_inner);
         let entry =

@@ -51,14 +51,14 @@ const RUNTIME: &[c_long] = &[
 /// I/O on descriptors that are already open.
 #[rustfmt::skip]
 const DESCRIPTOR_IO: &[c_long] = &[
-    SYS_read, SYS_readv, SYS_pread64, SYS_write, SYS_writev, SYS_close, SYS_fcntl, SYS_poll, SYS_ppoll,
+    SYS_read, SYS_readv, SYS_pread64, SYS_pwrite64, SYS_write, SYS_writev, SYS_close, SYS_fcntl, SYS_poll, SYS_ppoll,
     SYS_epoll_wait, SYS_epoll_pwait, SYS_epoll_ctl, SYS_timerfd_settime, SYS_timerfd_gettime, SYS_sendto,
     SYS_sendmsg, SYS_recvfrom, SYS_recvmsg, SYS_shutdown,
 ];
 /// I/O on disk images.
 #[rustfmt::skip]
 const DISK_IO: &[c_long] = &[
-    SYS_preadv, SYS_pwrite64, SYS_pwritev, SYS_lseek, SYS_fallocate, SYS_ftruncate, SYS_fsync, SYS_fdatasync,
+    SYS_preadv, SYS_pwritev, SYS_lseek, SYS_fallocate, SYS_ftruncate, SYS_fsync, SYS_fdatasync,
     SYS_fadvise64, SYS_fstat, SYS_newfstatat, SYS_statx, SYS_fstatfs,
 ];
 /// Making and accepting connections, and resolving names.
@@ -147,7 +147,12 @@ impl Role {
             [PR_SET_NAME, PR_SET_NO_NEW_PRIVS]
                 .map(|option| arg_eq(SYS_prctl, PRCTL_OPTION, option)),
         );
-        let devices = [ioctl_type(KVMIO), ioctl_type(VHOST_VIRTIO), ioctl_request(TUNSETOFFLOAD)];
+        let devices = [
+            ioctl_type(KVMIO),
+            ioctl_type(VHOST_VIRTIO),
+            ioctl_request(TUNSETOFFLOAD),
+            ioctl_request(TUNSETQUEUE),
+        ];
         let paging =
             [ioctl_type(UFFDIO), ioctl_type(RDMA_IOCTL_MAGIC), ioctl_request(PAGEMAP_SCAN)];
         if matches!(self, Self::Monitor | Self::Client) {
@@ -167,8 +172,10 @@ impl Role {
             Self::Monitor => {
                 unconditional.extend(SETUP);
                 conditional.extend(devices.into_iter().chain(paging));
-                conditional
-                    .extend([TUNSETIFF, TUNSETVNETHDRSZ, SIOCGIFINDEX, FIOCLEX].map(ioctl_request));
+                conditional.extend(
+                    [TUNSETIFF, TUNGETIFF, TUNSETVNETHDRSZ, SIOCGIFINDEX, FIOCLEX]
+                        .map(ioctl_request),
+                );
                 conditional
                     .extend([TCGETS, TCSETS, TCGETS2, TCSETS2, TIOCGPGRP].map(ioctl_request));
                 // Probe whether a process is alive, signal this process, and access its own limits.

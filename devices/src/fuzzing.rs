@@ -21,9 +21,10 @@ use vmm_sys_util::eventfd::EventFd;
 pub use crate::host::nbd_client;
 pub use crate::virtio::fuzzing::drive;
 use crate::{
-    AcpiPm, Block, BlockBackend, BusDevice, Chipset, Console, Device, Disk, Entropy, I8042, Memory,
-    Net, PciBus, PowerRequest, RateLimit, RateLimiter, Rtc, Serial, Tap, VirtioMmio, VirtioPci,
-    Vsock, VsockListener,
+    AcpiPm, Block, BlockBackend, BusDevice, Chipset, Console, Device, Disk, Entropy, Flash, FwCfg,
+    HostBridge, I8042, IntxLines, Memory, Mmds, MmdsSettings, MmdsStore, Net, NetLink, PciBus,
+    PciHotplug, PowerRequest, RateLimit, RateLimiter, Rtc, Serial, VirtioMmio, VirtioPci, Vsock,
+    VsockListener,
 };
 
 const DISK_SIZE: u64 = 16 * 512;
@@ -89,15 +90,39 @@ pub fn virtio_entropy(data: &[u8]) {
 
 /// Drives a NIC on a socket pair. A step of the host sends it a frame.
 pub fn virtio_net(data: &[u8]) {
-    let (tap, host) = UnixDatagram::pair().unwrap();
-    tap.set_nonblocking(true).and(host.set_nonblocking(true)).unwrap();
-    let net = Net::new(
-        crate::PacketBuffer::new(Tap::fake(tap).into()).unwrap().into(),
-        [2; 6],
-        Some(1500),
-        [no_limit(), no_limit()].into(),
-    );
+    let [(first, host), (second, _other_host)] = [(); 2].map(|()| UnixDatagram::pair().unwrap());
+    [&first, &second, &host].into_iter().for_each(|socket| socket.set_nonblocking(true).unwrap());
+    let output = crate::PacketBuffer::new(NetLink::fake(vec![first, second]).into()).unwrap();
+    let net = Net::new(output.into(), [2; 6], Some(1500), [no_limit(), no_limit()].into());
     drive(net, data, |input| drop(host.send(input.chunk())));
+}
+
+/// Gives each chunk of `data` to the metadata service: as a frame, and as an HTTP request.
+pub fn mmds(data: &[u8]) {
+    let (address, store) = ([169, 254, 169, 254].into(), Arc::new(MmdsStore::default()));
+    *store.document.lock() = serde_json::json!({ "a": { "b": "c" }, "d": [1] });
+    let settings =
+        MmdsSettings { interfaces: Vec::new(), address, needs_token: false, imds_compat: false };
+    let (mut service, mut input) = (Mmds::new(settings.clone(), store.clone()), Input(data));
+    while !input.is_empty() {
+        let chunk = input.chunk();
+        service.intercept(chunk);
+        crate::mmds::respond(chunk, &store, &settings);
+    }
+}
+
+/// Accesses the devices that firmware needs, and the hot-plug registers.
+pub fn firmware_devices(data: &[u8]) {
+    let (fw_cfg, flash) = (FwCfg::default(), Flash::new(8192, None, Box::new(())));
+    fw_cfg.set_items(vec![(5, vec![1, 0])], vec![("etc/a", vec![7; 20])]);
+    let hotplug = PciHotplug::new(AcpiPm::new(Arc::new(NullChipset)).into(), || {});
+    hotplug.request_eject(3);
+    let bus = PciBus::new(HostBridge::I440fx);
+    access_registers(
+        &[(&fw_cfg, 2), (&flash, 9000), (&hotplug, 12), (&bus, 8)],
+        &guest_memory(),
+        data,
+    );
 }
 
 /// Drives the vsock device of guest 3, whose sockets are in a temporary folder. The host listens at
@@ -126,9 +151,16 @@ pub fn virtio_vsock(data: &[u8]) {
 /// Accesses the PCI bus, and the registers of an entropy device on it.
 pub fn virtio_pci(data: &[u8]) {
     let (memory, entropy) = (guest_memory(), Box::new(Entropy(no_limit())));
-    let device = VirtioPci::new(entropy, 0xc000_0000, memory.clone(), Arc::new(NullChipset));
+    let device = VirtioPci::new(
+        entropy,
+        0xc000_0000,
+        IntxLines::new(Arc::new(NullChipset)).pin(1),
+        memory.clone(),
+        Arc::new(NullChipset),
+    );
     let device = Arc::new(device.unwrap());
-    let bus = PciBus::new(vec![device.clone()]);
+    let bus = PciBus::new(HostBridge::Generic);
+    bus.insert(1, device.clone());
     access_registers(&[(&*device, VirtioPci::SIZE), (&bus, 8)], &memory, data);
 }
 
@@ -201,7 +233,9 @@ fn access_registers(devices: &[(&dyn Registers, u32)], memory: &Memory, data: &[
 
 #[cfg(test)]
 fuzz_support::replay!(
+    firmware_devices,
     legacy_devices,
+    mmds,
     nbd_client,
     virtio_block,
     virtio_entropy,

@@ -7,9 +7,10 @@
 //! | `chipset` | [`Chipset`]: interrupts and power requests, which the VMM implements |
 //! | `dirty_bitmap` | Records the guest pages that devices have written |
 //! | `worker` | A device's own thread, so that one device's page fault holds up no other |
-//! | `legacy` | The serial port, the i8042, the real-time clock and ACPI's power registers |
-//! | `pci` | The PCI bus, configuration space and MSI-X |
+//! | `legacy` | The serial port, the i8042, the real-time clock, ACPI's registers, fw_cfg and flash |
+//! | `pci` | The PCI bus and its bridges, configuration space, interrupts and hot-plug |
 //! | `virtio` | Virtqueues, the PCI and MMIO transports, vhost, and each type of virtio device |
+//! | `mmds` | The metadata service that a NIC can answer for |
 //! | `rate_limiter` | Token buckets |
 //! | `host` | Disks, taps and sockets on the host, with all of the crate's `unsafe` code |
 //!
@@ -50,6 +51,7 @@ pub mod fuzzing;
 mod host;
 mod legacy;
 mod lifecycle;
+mod mmds;
 mod pci;
 mod rate_limiter;
 #[cfg(test)]
@@ -62,15 +64,19 @@ use vm_memory::GuestMemoryMmap;
 pub use bus::{Bus, BusDevice};
 pub use chipset::{Chipset, PowerRequest};
 pub use dirty_bitmap::DirtyBitmap;
-pub use host::{Backup, Clusters, Disk, HostError, Tap, VsockListener};
-pub use legacy::{AcpiPm, Console, I8042, ResetPort, Rtc, Serial};
+pub use host::{Backup, Clusters, Disk, HostError, NetLink, VsockListener};
+pub use legacy::{
+    AcpiPm, AcpiTimer, Console, Flash, FlashWindow, FwCfg, I8042, ResetControl, ResetPort, Rtc,
+    Serial,
+};
 pub use lifecycle::{Device, DeviceState, StateError};
-pub use pci::{PciBus, PciFunction, PciWindow};
+pub use mmds::{Mmds, MmdsSettings, MmdsStore};
+pub use pci::{HostBridge, IntxLines, IntxPin, PciBus, PciFunction, PciHotplug, PciWindow};
 pub use rate_limiter::{RateLimit, RateLimiter, TokenBucket};
 pub use virtio::{
-    BackgroundCall, Block, BlockBackend, Description, Entropy, InFlight, Net, PacketBuffer,
-    PacketMark, Request, Role, Served, SharedRange, Stall, VhostUser, VirtioDevice, VirtioMmio,
-    VirtioPci, Vsock,
+    BackgroundCall, Block, BlockBackend, BlockCounters, Description, Entropy, InFlight, Net,
+    PacketBuffer, PacketMark, Request, RequestCounters, Role, Served, SharedRange, Stall,
+    VhostUser, VirtioDevice, VirtioMmio, VirtioPci, Vsock,
 };
 pub use worker::Kick;
 pub use worker::RunLoop;

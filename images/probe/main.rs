@@ -185,6 +185,8 @@ impl Probe {
                 println!("halting");
                 println!("ok {}", serial::halt_until_input());
             }
+            "pci" => println!("ok {}", pci::occupied_slots()),
+            "eject" => println!("ok {}", pci::eject_requested()),
             "clock" => println!("ok {}", tsc::now()),
             "poweroff" => power::off(),
             "reboot" => power::reboot(),

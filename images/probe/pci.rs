@@ -52,3 +52,18 @@ pub fn bar0(slot: u32) -> usize {
 pub fn enable(slot: u32) {
     write(slot, COMMAND, COMMAND_MEMORY | COMMAND_BUS_MASTER);
 }
+
+/// Returns one bit for each slot that has a device.
+pub fn occupied_slots() -> u32 {
+    (1..SLOTS).filter(|slot| vendor_id(*slot) != u16::MAX).map(|slot| 1 << slot).sum()
+}
+
+/// Gives up the devices that the VMM wants to unplug, as a guest's ACPI method would. Returns one bit
+/// for each of their slots.
+pub fn eject_requested() -> u32 {
+    const REQUESTED: u16 = 0xae04;
+    const EJECT: u16 = 0xae08;
+    let slots = port::inl(REQUESTED);
+    port::outl(EJECT, slots);
+    slots
+}

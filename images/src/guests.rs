@@ -1,4 +1,4 @@
-//! The two Linux guests. Both use Debian's kernels, unmodified.
+//! The Linux guests. All use Debian's kernels, unmodified.
 
 use std::path::PathBuf;
 
@@ -8,6 +8,8 @@ use crate::{Result, cache, initramfs};
 
 const VSOCK_ELF: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/vsock.elf"));
 const HOG_ELF: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/hog.elf"));
+
+const BOOT_DISK_SCRIPT: &str = include_str!("boot-disk.sh");
 
 /// The kernel modules that the small guest loads.
 const SMALL_GUEST_MODULES: &[&str] = &[
@@ -22,6 +24,10 @@ const SMALL_GUEST_MODULES: &[&str] = &[
     "virtiofs",
     "button",
     "evdev",
+    "efivarfs",
+    "vfat",
+    "nls_cp437",
+    "nls_ascii",
 ];
 
 /// A guest that needs no disk: Debian's cloud kernel, and an initramfs with a busybox shell.
@@ -43,7 +49,16 @@ impl SmallGuest {
     /// Returns the cached guest, and first builds it if necessary.
     pub fn get() -> Result<Self> {
         // Debian 12's default cloud kernel, Linux 6.1, lacks the driver for the VM generation ID.
-        let kernel = Kernel::fetch("linux-image-6.12-cloud-amd64")?;
+        Self::with_kernel("linux-image-6.12-cloud-amd64")
+    }
+
+    /// Like [`Self::get`], but with the kernel for real hardware, which also reads MP tables.
+    pub fn with_generic_kernel() -> Result<Self> {
+        Self::with_kernel("linux-image-6.12-amd64")
+    }
+
+    fn with_kernel(package: &str) -> Result<Self> {
+        let kernel = Kernel::fetch(package)?;
         let bzimage = kernel.bzimage();
         let elf = cache::get_or_build("vmlinux", &bzimage, |folder| {
             kernel.extract_elf(&folder.join("vmlinux"))
@@ -57,6 +72,25 @@ impl SmallGuest {
             init,
         )?;
         Ok(Self { bzimage, vmlinux: elf.join("vmlinux"), initrd })
+    }
+
+    /// Returns a raw disk from which UEFI or a BIOS boots this guest. It is the cached original.
+    pub fn boot_disk(&self) -> Result<PathBuf> {
+        let script = format!(
+            "mkdir -p root/boot/grub; cp \"$1\" root/vmlinuz; cp \"$2\" root/initrd.img
+            printf '%s\\n' 'linux /vmlinuz console=ttyS0 quiet' 'initrd /initrd.img' boot >root/boot/grub/grub.cfg
+            mke2fs -q -t ext4 -L root -d root root.img 48M; rm -r root
+            {BOOT_DISK_SCRIPT}"
+        );
+        let folder = cache::get_or_build("small-disk", (&script, &self.initrd), |folder| {
+            let mut sh = host_command("sh");
+            run(sh
+                .args(["-ec", &script, "sh"])
+                .args([&self.bzimage, &self.initrd])
+                .current_dir(folder))
+            .map(drop)
+        })?;
+        Ok(folder.join("disk.img"))
     }
 }
 
@@ -88,4 +122,14 @@ impl DebianGuest {
             disk: folder.join("root.img"),
         })
     }
+}
+
+/// Returns the raw disk of a cloud image: Debian 12 with cloud-init, which UEFI or a BIOS boots. It is
+/// the cached original, and is first built if necessary, which takes minutes.
+pub fn cloud_image() -> Result<PathBuf> {
+    let script = [include_str!("cloud-root.sh"), BOOT_DISK_SCRIPT].concat();
+    let folder = cache::get_or_build("cloud-image", &script, |folder| {
+        run(host_command("sh").args(["-c", &script]).current_dir(folder)).map(drop)
+    })?;
+    Ok(folder.join("disk.img"))
 }

@@ -64,6 +64,7 @@ pub struct Lab {
     initrd: PathBuf,
     disks: Vec<PathBuf>,
     rdma: bool,
+    counts_instructions: bool,
     has_writable_folder: bool,
 }
 
@@ -92,6 +93,7 @@ impl Lab {
             initrd,
             disks: Vec::new(),
             rdma: false,
+            counts_instructions: false,
             has_writable_folder: false,
         })
     }
@@ -112,6 +114,13 @@ impl Lab {
     #[must_use]
     pub fn with_rdma(self) -> Self {
         Self { rdma: true, ..self }
+    }
+
+    /// Makes the lab fit for guests with UEFI, by tying its clocks to the instructions that it has run.
+    /// Otherwise QEMU aborts when OVMF's timer interrupts pile up. Time passes at once while it is idle.
+    #[must_use]
+    pub fn for_uefi(self) -> Self {
+        Self { counts_instructions: true, ..self }
     }
 
     /// Lets commands write under the current folder, unless that is the root. They cannot follow the
@@ -171,6 +180,9 @@ impl Lab {
         qemu.args(["--pdeathsig", "KILL", "qemu-system-x86_64"]);
         // With two CPUs, QEMU's AMD-V crashes or hangs.
         qemu.args("-accel tcg,thread=single -M q35 -cpu max -smp 1 -m 6G".split(' '));
+        if self.counts_instructions {
+            qemu.args(["-icount", "shift=0,sleep=off"]);
+        }
         qemu.args("-nodefaults -display none -no-reboot -chardev stdio,id=out".split(' '));
         qemu.args("-device virtio-serial -device virtconsole,chardev=out".split(' '));
         qemu.arg("-serial").arg(format!("file:{}", log.display()));

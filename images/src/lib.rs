@@ -7,7 +7,7 @@
 //! | `pattern`, `lru` | The probe's access patterns, and how often an exact LRU cache misses on them |
 //! | `app`, `key_value_index` | The probe's benchmark programs, and the pages that its key-value store touches |
 //! | `console` | Writes to a guest's serial console, and waits for its output |
-//! | `guests` | The small busybox guest and the full Debian one |
+//! | `guests` | The small busybox guest, the full Debian one, and a cloud image |
 //! | `lab` | An emulated machine with AMD-V, for hosts without hardware virtualisation |
 //! | `cache` | Builds each image once, and keeps it on disk |
 //! | `debian` | Downloads and unpacks Debian's packages |
@@ -33,7 +33,7 @@ mod tool;
 
 pub use app::{App, key_value_lru_misses};
 pub use console::{Console, ConsoleError};
-pub use guests::{DebianGuest, SmallGuest};
+pub use guests::{DebianGuest, SmallGuest, cloud_image};
 pub use lab::{Lab, LabInput, LabKernel};
 pub use pattern::{AccessSequence, Pattern};
 pub use probe::{MemRequest, MemResponse, Probe, Sweep, Totals};

@@ -92,6 +92,16 @@ impl Probe<'_> {
         self.read_numbers().map(|[pages]| pages)
     }
 
+    /// Returns a bit for each PCI slot that has a device.
+    pub fn pci_slots(&mut self) -> Result<u64> {
+        self.execute("pci").map(|[slots]| slots)
+    }
+
+    /// Gives up the devices that the VMM wants to unplug, and returns a bit for each of their slots.
+    pub fn eject(&mut self) -> Result<u64> {
+        self.execute("eject").map(|[slots]| slots)
+    }
+
     /// Reads the rest of the current line, which must be `N` numbers.
     fn read_numbers<const N: usize>(&mut self) -> Result<[u64; N]> {
         let answer = self.0.expect("\n")?;

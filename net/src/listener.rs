@@ -98,6 +98,20 @@ impl Listener {
         url.try_each_address(listen).map_err(|cause| ListenError { url: url.clone(), cause })
     }
 
+    /// Wraps a Unix `socket` that another process has made listen.
+    pub fn from_unix_socket(socket: Socket) -> io::Result<Self> {
+        let path = socket.local_addr()?.as_pathname().map(Path::to_owned);
+        let path = path.ok_or(io::Error::other("it is not a Unix socket with a path"))?;
+        socket.set_nonblocking(false)?;
+        Ok(Self {
+            socket: Arc::new(socket),
+            endpoint: Endpoint::Unix(path),
+            tls: None,
+            max_connections: DEFAULT_MAX_CONNECTIONS,
+            checks_user: false,
+        })
+    }
+
     /// Makes [`Self::serve`] refuse connections while `max` are open. The default is 4,096.
     #[must_use]
     pub fn with_max_connections(mut self, max: usize) -> Self {

@@ -76,6 +76,7 @@
 //! |---|---|
 //! | `brick` | The server |
 //! | `pager` | Page faults, eviction, write-back and migration |
+//! | `loader` | Filling local RAM from a file while it is in use |
 //! | `lease` | The segment table, ownership, replication, and reconnecting to bricks |
 //! | `checkpoint` | Taking checkpoints, and forking, fencing and repairing them |
 //! | `link` | The client's end of each transport: sockets, shared memory and RDMA |
@@ -98,6 +99,7 @@ mod host;
 mod identity;
 mod lease;
 mod link;
+mod loader;
 mod page;
 mod page_set;
 mod pager;
@@ -114,6 +116,7 @@ pub use error::{BrickError, Error};
 pub use health::Health;
 pub use identity::{CheckpointId, Epoch, LeaseId};
 pub use lease::{BrickClient, BrickPlacement, Lease, LeaseSettings, MAX_REPLICAS, SegmentTable};
+pub use loader::{Loader, PageSource};
 pub use net;
 pub use page::{PAGE_SIZE, Page, PageBuf, SEGMENT_SIZE, is_zero};
 pub use page_set::{PageRuns, PageSet};

@@ -17,7 +17,7 @@ use std::process::{Command, Output};
 use harness::{BrickProcess, Testbed, VmmProcess};
 use images::{Lab, LabKernel, SmallGuest};
 pub use relay::{Relay, Trap};
-pub use sandbox::{in_sandbox, in_sandbox_as_root};
+pub use sandbox::{in_sandbox, in_sandbox_as_root, in_sandbox_as_user};
 pub use test_rack::{TestRack, running_vm_id};
 
 /// The result of a test, or of one of its steps.

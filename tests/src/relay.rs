@@ -1,10 +1,10 @@
 //! A TCP proxy that injects network failures. It can hold traffic back at a chosen message, which
 //! lets a test force an order of events without sleeping, and it can cut its connections.
 
-use std::io::{self, Read, Write};
+use std::io::{Read, Write};
 use std::net::{Shutdown, TcpStream};
 use std::os::fd::OwnedFd;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::thread;
 use std::time::Duration;
 
@@ -65,8 +65,8 @@ struct State {
     triggered: Option<Trap>,
     hook: Option<(Trap, Hook)>,
     is_cut: bool,
-    /// Both sockets of every connection so far.
-    streams: Vec<TcpStream>,
+    /// Both sockets of every connection so far. They are closed when it ends.
+    streams: Vec<Weak<TcpStream>>,
 }
 
 /// The state that a [`Relay`] shares with the threads of its connections.
@@ -91,9 +91,12 @@ impl Relay {
         let serving = shared.clone();
         listener.serve("relay", TIMEOUT, move |client| {
             let ends = target.connect(TIMEOUT).map(|server| {
-                [client.into_socket(), server].map(|end| TcpStream::from(OwnedFd::from(end)))
+                [client.into_socket(), server]
+                    .map(|end| Arc::new(TcpStream::from(OwnedFd::from(end))))
             });
-            let _ = ends.and_then(|[client, server]| serving.serve(&client, &server));
+            if let Ok([client, server]) = ends {
+                serving.serve(&client, &server);
+            }
         })?;
         Ok(Self { listener, shared })
     }
@@ -138,7 +141,7 @@ impl Relay {
         let mut state = self.shared.state.lock();
         state.is_cut = cut;
         if cut {
-            for stream in &state.streams {
+            for stream in state.streams.iter().filter_map(Weak::upgrade) {
                 let _ = stream.shutdown(Shutdown::Both);
             }
         }
@@ -154,19 +157,18 @@ impl Drop for Relay {
 
 impl Shared {
     /// Forwards one connection in both directions, until both have closed.
-    fn serve(&self, client: &TcpStream, server: &TcpStream) -> io::Result<()> {
+    fn serve(&self, client: &Arc<TcpStream>, server: &Arc<TcpStream>) {
         let mut state = self.state.lock();
         if state.is_cut {
-            return Ok(());
+            return;
         }
         let connection = state.streams.len() / 2;
-        state.streams.extend([client.try_clone()?, server.try_clone()?]);
+        state.streams.extend([client, server].map(Arc::downgrade));
         drop(state);
         thread::scope(|scope| {
             scope.spawn(|| self.forward(connection, client, server));
             self.forward(connection, server, client);
         });
-        Ok(())
     }
 
     /// Copies one direction of a connection, and blocks while a trap holds it.

@@ -19,7 +19,19 @@ pub fn in_sandbox(test: impl FnOnce(Testbed) -> TestResult) -> TestResult {
     if env::var_os(MARKER).is_some() {
         return test(testbed()?);
     }
-    rerun_in_namespaces("--map-root-user")
+    rerun_in_namespaces("--map-root-user", "")
+}
+
+/// Like [`in_sandbox`], but as an ordinary user, who owns the taps `tap0` to `tap3`.
+pub fn in_sandbox_as_user(test: impl FnOnce(Testbed) -> TestResult) -> TestResult {
+    if env::var_os(MARKER).is_some() {
+        return test(testbed()?);
+    }
+    let prepare = "mkdir /run/lock; for n in 0 1 2 3; do ip tuntap add tap$n mode tap user 0; done";
+    rerun_in_namespaces(
+        "--map-root-user",
+        &format!("{prepare}; unshare --map-user=65534 --map-group=65534"),
+    )
 }
 
 /// Like [`in_sandbox`], but as a root who can switch to any user. If this process is no such root,
@@ -32,18 +44,18 @@ pub fn in_sandbox_as_root(test: impl FnOnce(Testbed) -> TestResult) -> TestResul
     if env::var_os(MARKER).is_some() {
         test(testbed()?)
     } else {
-        rerun_in_namespaces("--propagation=private")
+        rerun_in_namespaces("--propagation=private", "")
     }
 }
 
-/// Runs the current test again in new namespaces, and fails unless it passes.
-fn rerun_in_namespaces(unshare_option: &str) -> TestResult {
+/// Runs the current test again in new namespaces, after the shell words `prefix`, and fails unless it passes.
+fn rerun_in_namespaces(unshare_option: &str, prefix: &str) -> TestResult {
     let thread = std::thread::current();
-    let prepare = r#"mount -t tmpfs tmpfs /run; ip link set lo up; "$@""#;
+    let prepare = format!(r#"mount -t tmpfs tmpfs /run; ip link set lo up; {prefix} "$@""#);
     let mut command = Command::new("setpriv");
     command.args(["--pdeathsig", "KILL", "unshare", unshare_option]);
     command.args("--net --mount --pid --fork --kill-child --mount-proc sh -ec".split(' '));
-    command.args([prepare, "sh"]).arg(env::current_exe()?);
+    command.args([&prepare, "sh"]).arg(env::current_exe()?);
     let output = command
         .args(["--exact", thread.name().unwrap_or_default(), "--nocapture"])
         .env(MARKER, "1")

@@ -8,23 +8,29 @@ use std::time::{Duration, Instant};
 
 use balloon::NamedDevice;
 use devices::{
-    Block, BlockBackend, Console, Disk, Entropy, Net, PacketBuffer, RateLimiter, Stall, Tap,
-    VhostUser, Vsock, VsockListener,
+    Block, BlockBackend, Console, Disk, Entropy, Mmds, Net, NetLink, PacketBuffer, RateLimit,
+    RateLimiter, Stall, VhostUser, Vsock, VsockListener,
 };
 use disk_path::DiskFormat;
+use parking_lot::Mutex;
 
 use crate::host::Host;
 use crate::kvm::Vm;
-use crate::{Drive, Error, MacAddress, NetworkInterface, Result, VmConfig};
+use crate::{DeviceId, Drive, Error, Firmware, MacAddress, NetworkInterface, Result, VmConfig};
 
 /// The delay before each announcement of the guest's MAC addresses. A switch may miss the first,
 /// for example if its port has only just come up.
 const ANNOUNCE_DELAYS: [Duration; 3] =
     [Duration::ZERO, Duration::from_millis(50), Duration::from_millis(250)];
 
-/// The tap and the rate limiters of one NIC.
+/// The name of the seed's device in saved state, and its serial number.
+const SEED: &str = "seed";
+
+/// The link and the rate limiters of one NIC.
+#[derive(Clone)]
 pub(crate) struct NicBackend {
-    pub(crate) tap: Arc<Tap>,
+    pub(crate) id: String,
+    link: Arc<NetLink>,
     pub(crate) output: Arc<PacketBuffer>,
     pub(crate) mac: MacAddress,
     /// The limiters for receiving and for sending.
@@ -33,10 +39,13 @@ pub(crate) struct NicBackend {
 
 /// All back ends of one machine.
 pub(crate) struct Backends {
-    /// Each drive's id and back end, in bus order. A vhost-user drive has no entry.
-    pub(crate) drives: Vec<(String, Arc<BlockBackend>)>,
-    /// The NICs' back ends, in bus order.
-    pub(crate) nics: Vec<NicBackend>,
+    /// Each drive's id and back end, in the order of [`VmConfig::ordered_drives`]. A vhost-user drive has no entry.
+    drives: Mutex<Vec<(String, Arc<BlockBackend>)>>,
+    /// The NICs' back ends, in the order of the configuration.
+    nics: Mutex<Vec<NicBackend>>,
+    seed: Option<Arc<BlockBackend>>,
+    /// The file that gets the changes to the UEFI variables.
+    pub(crate) variables: Option<Arc<Disk>>,
     vsock: Option<Arc<VsockListener>>,
     pub(crate) console: Console,
     /// Whether the VM is paused only for a stalled drive, and must resume when the drive recovers.
@@ -59,6 +68,7 @@ impl Drive {
     /// Opens the drive's disk, without locking it.
     pub(crate) fn open(&self, timeout: Duration) -> Result<Disk> {
         Disk::open(&self.path, self.format, self.read_only, timeout)
+            .and_then(|disk| if self.direct { disk.with_direct_io() } else { Ok(disk) })
             .map_err(Error::device("drive", &self.id))
     }
 
@@ -72,26 +82,54 @@ impl Drive {
     }
 }
 
+impl Firmware {
+    /// Opens the file of UEFI variables, if changes are written to one. A VM that brings its variables
+    /// along may find none, and then makes it.
+    fn open_variables(&self) -> Result<Option<Arc<Disk>>> {
+        let Some(path) = self.variables.as_ref().filter(|_| !self.variables_read_only) else {
+            return Ok(None);
+        };
+        let disk = match Disk::open(path, Some(DiskFormat::Raw), false, Duration::ZERO) {
+            Err(_) if !path.exists() => {
+                Disk::create(path, self.sizes[1].into(), DiskFormat::Raw, None)
+            }
+            result => result,
+        };
+        let disk = disk.map_err(Error::device("the UEFI", "variables"))?;
+        if disk.size() != u64::from(self.sizes[1]) {
+            return Err(Error::restore("the UEFI variables", format!("{path:?} has another size")));
+        }
+        Ok(Some(disk.into()))
+    }
+}
+
 impl NicBackend {
     fn open(config: &NetworkInterface) -> Result<Self> {
         let [receive, send] =
             config.limits.map(|limit| RateLimiter::new(limit).map_err(creation_error));
-        let tap = Arc::new(
-            Tap::open(&config.tap).map_err(Error::device("network interface", &config.id))?,
-        );
+        let link = NetLink::open(&config.tap, config.queues.unwrap_or(1).into());
+        let link = Arc::new(link.map_err(Error::device("network interface", &config.id))?);
         Ok(Self {
-            output: PacketBuffer::new(tap.clone()).map_err(creation_error)?.into(),
-            tap,
+            id: config.id.clone(),
+            output: PacketBuffer::new(link.clone()).map_err(creation_error)?.into(),
+            link,
             mac: config.mac,
             limiters: [receive?, send?].into(),
         })
     }
 
     /// Creates the virtio-net device. It uses vhost-net if it can, unless `config` says otherwise.
-    fn virtio_device(&self, config: &NetworkInterface, vm: &Vm) -> Result<Net> {
+    fn virtio_device(
+        &self,
+        config: &NetworkInterface,
+        mmds: Option<Mmds>,
+        vm: &Vm,
+    ) -> Result<NamedDevice> {
         let mut net =
             Net::new(self.output.clone(), self.mac.octets(), config.mtu, self.limiters.clone());
-        if config.vhost != Some(false)
+        if let Some(mmds) = mmds {
+            net.serve_metadata(mmds);
+        } else if config.vhost != Some(false)
             && let Err(cause) = net.use_vhost(&vm.memory)
         {
             if config.vhost == Some(true) {
@@ -99,8 +137,22 @@ impl NicBackend {
             }
             log::debug!("{} goes without vhost-net: {cause}", config.id);
         }
-        Ok(net)
+        Ok((DeviceId::Network(config.id.clone()).name(), Box::new(net)))
     }
+}
+
+fn block_backend(disk: Disk, limit: RateLimit, host: &Host) -> Result<Arc<BlockBackend>> {
+    Ok(BlockBackend::new(disk, limit, host.on_stall()).map_err(creation_error)?.into())
+}
+
+/// Creates the virtio-blk device of `drive`.
+fn block_device(drive: &Drive, backend: Arc<BlockBackend>) -> NamedDevice {
+    let serial = drive.serial.as_ref().unwrap_or(&drive.id);
+    let block = Block::new(backend, serial, !drive.no_flush, !drive.no_discard);
+    (
+        DeviceId::Drive(drive.id.clone()).name(),
+        Box::new(block.with_queues(drive.queues.unwrap_or(1))),
+    )
 }
 
 impl Backends {
@@ -109,22 +161,19 @@ impl Backends {
     pub(crate) fn open(config: &VmConfig, host: &Host, is_inherited: bool) -> Result<Self> {
         let timeout = host.settings.timeout;
         let open_drive = |drive: &Drive| {
-            Ok((
-                drive.id.clone(),
-                BlockBackend::new(drive.open(timeout)?, drive.limit, host.on_stall())
-                    .map_err(creation_error)?
-                    .into(),
-            ))
+            Ok((drive.id.clone(), block_backend(drive.open(timeout)?, drive.limit, host)?))
+        };
+        let drives = config.ordered_drives().filter(|drive| !drive.vhost_user).map(open_drive);
+        let open_seed = |image: &serde_bytes::ByteBuf| {
+            block_backend(Disk::in_memory(SEED, image)?, RateLimit::default(), host)
         };
         let listen =
             |vsock: &crate::Vsock| VsockListener::bind(&vsock.path, is_inherited).map(Arc::new);
         Ok(Self {
-            drives: config
-                .ordered_drives()
-                .filter(|drive| !drive.vhost_user)
-                .map(open_drive)
-                .collect::<Result<_>>()?,
-            nics: config.networks.iter().map(NicBackend::open).collect::<Result<_>>()?,
+            drives: drives.collect::<Result<Vec<_>>>()?.into(),
+            nics: config.networks.iter().map(NicBackend::open).collect::<Result<Vec<_>>>()?.into(),
+            seed: config.seed.as_ref().map(open_seed).transpose()?,
+            variables: config.firmware.as_ref().map_or(Ok(None), Firmware::open_variables)?,
             vsock: config.vsock.as_ref().map(listen).transpose()?,
             console: host.console.lock().clone(),
             resume_after_stall: false.into(),
@@ -132,27 +181,67 @@ impl Backends {
         })
     }
 
-    pub(crate) fn drive(&self, id: &str) -> Option<&Arc<BlockBackend>> {
-        self.drives.iter().find(|(name, _)| name == id).map(|(_, backend)| backend)
+    /// Opens and locks the disk of a `drive` that is being plugged, and returns its device.
+    pub(crate) fn add_drive(&self, drive: &Drive, host: &Host) -> Result<NamedDevice> {
+        let disk = drive.open(self.timeout)?;
+        disk.lock().map_err(Error::device("drive", &drive.id))?;
+        let backend = block_backend(disk, drive.limit, host)?;
+        self.drives.lock().push((drive.id.clone(), backend.clone()));
+        Ok(block_device(drive, backend))
     }
 
-    pub(crate) fn disks(&self) -> impl Iterator<Item = Arc<Disk>> {
-        self.drives.iter().map(|(_, backend)| backend.disk())
+    /// Opens the link of a NIC that is being plugged, and returns its device.
+    pub(crate) fn add_nic(&self, config: &NetworkInterface, vm: &Vm) -> Result<NamedDevice> {
+        let nic = NicBackend::open(config)?;
+        nic.virtio_device(config, None, vm).inspect(|_| self.nics.lock().push(nic))
+    }
+
+    /// Closes the back end of a `device` that has been unplugged.
+    pub(crate) fn remove(&self, device: &DeviceId) {
+        match device {
+            DeviceId::Network(id) => self.nics.lock().retain(|nic| nic.id != *id),
+            DeviceId::Drive(id) => {
+                let removed =
+                    Vec::from_iter(self.drives.lock().extract_if(.., |(other, _)| other == id));
+                self.close_drives(&removed, || {});
+            }
+        }
+    }
+
+    /// Returns each drive's id and back end.
+    pub(crate) fn drives(&self) -> Vec<(String, Arc<BlockBackend>)> {
+        self.drives.lock().clone()
+    }
+
+    pub(crate) fn nics(&self) -> Vec<NicBackend> {
+        self.nics.lock().clone()
+    }
+
+    /// Like [`Self::drives`], but with the seed too.
+    fn block_backends(&self) -> impl Iterator<Item = (String, Arc<BlockBackend>)> {
+        self.drives().into_iter().chain(self.seed.clone().map(|seed| (SEED.into(), seed)))
+    }
+
+    pub(crate) fn drive(&self, id: &str) -> Option<Arc<BlockBackend>> {
+        self.drives.lock().iter().find(|(name, _)| name == id).map(|(_, backend)| backend.clone())
+    }
+
+    /// Returns the drives' disks.
+    pub(crate) fn disks(&self) -> impl Iterator<Item = Arc<Disk>> + use<> {
+        self.drives().into_iter().map(|(_, backend)| backend.disk())
     }
 
     /// The ids of the drives whose requests are being retried, each with the reason.
-    pub(crate) fn stalled_drives(&self) -> impl Iterator<Item = (String, Stall)> {
-        self.drives
-            .iter()
-            .filter_map(|(id, backend)| Some((id.clone(), backend.in_flight.stall()?)))
+    pub(crate) fn stalled_drives(&self) -> impl Iterator<Item = (String, Stall)> + use<> {
+        self.drives().into_iter().filter_map(|(id, backend)| Some((id, backend.in_flight.stall()?)))
     }
 
     /// Fails at once if a disk has left a call unanswered for half of the timeout.
     pub(crate) fn check_for_hangs(&self) -> Result<()> {
         let limit = self.timeout / 2;
         let hung =
-            self.drives.iter().find(|(_, backend)| backend.in_flight.has_call_older_than(limit));
-        hung.map_or(Ok(()), |(id, backend)| Err(busy_error(id, backend)))
+            self.block_backends().find(|(_, backend)| backend.in_flight.has_call_older_than(limit));
+        hung.map_or(Ok(()), |(id, backend)| Err(busy_error(&id, &backend)))
     }
 
     /// Waits for the disk requests that a pause has left in flight. Fails if a drive's requests
@@ -160,10 +249,9 @@ impl Backends {
     pub(crate) fn wait_for_requests(&self) -> Result<()> {
         self.check_for_hangs()?;
         let busy = self
-            .drives
-            .iter()
+            .block_backends()
             .find(|(_, backend)| !backend.in_flight.wait_until_idle(self.timeout));
-        busy.map_or(Ok(()), |(id, backend)| Err(busy_error(id, backend)))
+        busy.map_or(Ok(()), |(id, backend)| Err(busy_error(&id, &backend)))
     }
 
     /// Makes what has been written to drive `id` visible to other hosts. Fails after the timeout.
@@ -174,13 +262,22 @@ impl Backends {
 
     /// Cuts the disk requests that are still in flight off from guest memory.
     pub(crate) fn abandon_requests(&self) {
-        self.drives.iter().for_each(|(_, backend)| backend.in_flight.abandon());
+        self.block_backends().for_each(|(_, backend)| backend.in_flight.abandon());
     }
 
+    /// Locks the disks, and the file of UEFI variables.
     pub(crate) fn lock_disks(&self) -> Result<()> {
-        self.drives
+        for (id, backend) in self.drives() {
+            backend.disk().lock().map_err(Error::device("drive", &id))?;
+        }
+        self.variables
             .iter()
-            .try_for_each(|(id, backend)| backend.disk().lock().map_err(Error::device("drive", id)))
+            .try_for_each(|file| file.lock().map_err(Error::device("the UEFI", "variables")))
+    }
+
+    /// Undoes [`Self::lock_disks`].
+    pub(crate) fn unlock_disks(&self) {
+        self.disks().chain(self.variables.clone()).for_each(|disk| disk.unlock());
     }
 
     /// Locks the disks, and takes over the path of the vsock socket. Fails if another process has a
@@ -195,7 +292,8 @@ impl Backends {
 
     /// Announces the guest's MAC addresses in the background, so that switches learn its new port.
     pub(crate) fn announce(&self) {
-        let taps = Vec::from_iter(self.nics.iter().map(|nic| (Arc::downgrade(&nic.tap), nic.mac)));
+        let taps =
+            Vec::from_iter(self.nics().iter().map(|nic| (Arc::downgrade(&nic.link), nic.mac)));
         if !taps.is_empty() {
             let _ = crate::spawn("announce", move || {
                 for delay in ANNOUNCE_DELAYS {
@@ -216,13 +314,16 @@ impl Backends {
     /// A disk may hang, so the disks close on other threads while `meanwhile` runs, and are then
     /// waited for only until the timeout.
     pub(crate) fn close(&self, meanwhile: impl FnOnce()) {
-        let closing = Vec::from_iter(
-            self.drives.iter().map(|(id, backend)| (id, backend, backend.start_close())),
-        );
-        let start = Instant::now();
         if let Some(vsock) = &self.vsock {
             vsock.unlink();
         }
+        self.close_drives(&self.drives(), meanwhile);
+    }
+
+    fn close_drives(&self, drives: &[(String, Arc<BlockBackend>)], meanwhile: impl FnOnce()) {
+        let closing =
+            Vec::from_iter(drives.iter().map(|(id, backend)| (id, backend, backend.start_close())));
+        let start = Instant::now();
         meanwhile();
         for (id, backend, call) in closing {
             let remaining = self.timeout.saturating_sub(start.elapsed());
@@ -237,32 +338,32 @@ impl Backends {
 
     /// Creates the virtio devices of `config` in bus order, each with its name in saved state. The
     /// balloon and virtio-mem are not among them.
-    pub(crate) fn virtio_devices(&self, config: &VmConfig, vm: &Vm) -> Result<Vec<NamedDevice>> {
+    pub(crate) fn virtio_devices(
+        &self,
+        config: &VmConfig,
+        vm: &Vm,
+        host: &Host,
+    ) -> Result<Vec<NamedDevice>> {
         let mut devices = Vec::<NamedDevice>::new();
         let connect = |path, tag| {
             VhostUser::connect(path, tag, &vm.memory, &vm.shared_ranges(), self.timeout)
         };
         for drive in config.ordered_drives() {
-            let name = format!("drive {}", drive.id);
-            let serial = drive.serial.as_ref().unwrap_or(&drive.id);
             devices.push(match self.drive(&drive.id) {
-                Some(backend) => (
-                    name,
-                    Box::new(Block::new(
-                        backend.clone(),
-                        serial,
-                        !drive.no_flush,
-                        !drive.no_discard,
-                    )),
+                Some(backend) => block_device(drive, backend),
+                None => (
+                    DeviceId::Drive(drive.id.clone()).name(),
+                    Box::new(connect(&drive.path, None)?),
                 ),
-                None => (name, Box::new(connect(&drive.path, None)?)),
             });
         }
-        for (settings, nic) in config.networks.iter().zip(&self.nics) {
-            devices.push((
-                format!("network {}", settings.id),
-                Box::new(nic.virtio_device(settings, vm)?),
-            ));
+        for (settings, nic) in config.networks.iter().zip(self.nics()) {
+            let mmds = config.mmds.clone().filter(|mmds| mmds.interfaces.contains(&nic.id));
+            let mmds = mmds.map(|settings| Mmds::new(settings, host.metadata.clone()));
+            devices.push(nic.virtio_device(settings, mmds, vm)?);
+        }
+        if let Some(seed) = self.seed.clone() {
+            devices.push((SEED.into(), Box::new(Block::new(seed, SEED, false, false))));
         }
         if config.entropy {
             devices.push((

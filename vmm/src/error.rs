@@ -47,12 +47,23 @@ pub enum Error {
     System { action: &'static str, cause: io::Error },
     #[error("cannot restore {part}: {cause}")]
     Restore { part: String, cause: String },
+    #[error("{0}")]
+    Load(String),
     #[error("the guest has crashed: {0}")]
     Crashed(String),
     #[error("there is no VM yet; start one, or load or receive one")]
     NotStarted,
     #[error("that is not supported after the VM has started")]
     Started,
+    #[error("the host has fewer than {0} free huge pages of 2 MiB; raise vm.nr_hugepages")]
+    NoHugePages(usize),
+    #[error("the guest has shut down; reset it first")]
+    ShutDown,
+    #[error(
+        "the guest has not given up the {0} yet; it needs ACPI and PCI hot-plug for that, and the \
+         request stays until it does or is reset"
+    )]
+    NotEjected(String),
     #[error("the VM is running; pause it first")]
     NotPaused,
     #[error("the VM's RAM is local; remote memory is set up before it starts")]

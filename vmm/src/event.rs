@@ -24,6 +24,13 @@ pub enum Event {
         /// Whether the guest asked for the reset.
         by_guest: bool,
     },
+    /// The guest has shut down, and is about to be [paused](crate::Settings::pauses_on_shutdown).
+    Shutdown {
+        /// Whether it has asked for a reboot, which the VM is configured not to do.
+        by_reset: bool,
+    },
+    /// A device has been unplugged, and is no longer in the configuration.
+    Unplugged,
     /// A migration has begun or ended, in either direction.
     Migration(MigrationStatus),
     /// The VMM is about to exit.

@@ -5,14 +5,20 @@ use crate::Overrides;
 use crate::checkpoint::file;
 use crate::machine::Manifest;
 pub use crate::migration::fuzzing::migration_message;
-use crate::snapshot::{Snapshot, frame_state};
+use crate::snapshot::{Snapshot, StreamHeader, frame_state};
 
-/// Parses `data` as a state file, and as the body of one whose checksum is right.
+/// Parses `data` as a state file, as the body of one whose checksum is right, and as a stream.
 pub fn snapshot(data: &[u8]) {
     for bytes in [data, &frame_state(data)] {
         if let Ok(snapshot) = Snapshot::parse_state(bytes, "state".as_ref()) {
             check_manifest(snapshot.manifest);
         }
+    }
+    let mut stream = data;
+    if let Ok(header) = StreamHeader::read(&mut stream)
+        && header.manifest.config.validate().is_ok()
+    {
+        let _ = header.read_ram(stream, |_, _| Ok(()));
     }
 }
 

@@ -1,10 +1,11 @@
 //! What belongs to the VMM process and not to its VM: settings, the console and the observers. None
 //! of it travels in a migration or a snapshot.
 
+use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::Duration;
 
-use devices::Console;
+use devices::{Console, MmdsStore};
 use net::Tls;
 use parking_lot::Mutex;
 use remote_mem::{LeaseSettings, RdmaSettings};
@@ -25,6 +26,10 @@ pub struct Settings {
     pub tls: Option<Tls>,
     /// Whether the VMM may listen for migrations beyond loopback without TLS.
     pub insecure: bool,
+    /// Whether a guest that shuts down is only paused, until it is reset or the VMM is told to quit.
+    pub pauses_on_shutdown: bool,
+    /// The most bytes that the metadata service's document may have.
+    pub max_metadata_size: usize,
     /// The RDMA port to use for `rdma://` bricks.
     pub rdma: RdmaSettings,
     /// The default for a VM that is started or loaded with no remote memory of its own. A cache
@@ -39,6 +44,8 @@ impl Default for Settings {
             timeout: Duration::from_secs(10),
             tls: None,
             insecure: false,
+            max_metadata_size: 51_200,
+            pauses_on_shutdown: false,
             rdma: RdmaSettings::default(),
             remote_memory: None,
         }
@@ -77,7 +84,8 @@ impl Settings {
 
 /// Why the monitor's main loop is woken.
 pub(crate) enum Wakeup {
-    /// The guest may have asked to reset or power off, or may have crashed or been taken over.
+    /// The guest may have asked to reset or power off, or have ejected a device, crashed or been
+    /// taken over.
     Stop,
     /// A drive has stalled, or has recovered.
     Stall,
@@ -89,6 +97,8 @@ pub(crate) struct Host {
     pub(crate) settings: Settings,
     pub(crate) console: Mutex<Console>,
     pub(crate) observers: Observers,
+    /// The document of the metadata service, which can be set before there is a VM.
+    pub(crate) metadata: Arc<MmdsStore>,
     wakeups: Sender<Wakeup>,
 }
 
@@ -97,7 +107,13 @@ impl Host {
     pub(crate) fn new(settings: Settings, console: Console) -> (Self, Receiver<Wakeup>) {
         let (wakeups, receiver) = mpsc::channel();
         (
-            Self { settings, console: console.into(), observers: Observers::default(), wakeups },
+            Self {
+                settings,
+                console: console.into(),
+                observers: Observers::default(),
+                metadata: Arc::default(),
+                wakeups,
+            },
             receiver,
         )
     }

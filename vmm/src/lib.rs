@@ -6,6 +6,7 @@
 //! | `shared` | The state that commands and migrations share, and the lock that serializes them |
 //! | `host` | The process's settings, console and observers, which outlast any one VM |
 //! | `config` | The one description of a VM, which every front end fills |
+//! | `cloud_init` | Makes the disk from which cloud-init takes a guest's user data |
 //! | `machine` | vCPUs, board and RAM together: boot, pause, save and restore |
 //! | `event` | The events of a VM's life, and their observers |
 //! | `board` | Which devices the guest has, and at which addresses |
@@ -16,11 +17,12 @@
 //! | `checkpoint` | Freezing a running machine on its bricks; clones and take-overs |
 //! | `stored_format`, `pending_file` | The frame of what those two store; files that appear only when complete |
 //! | `kvm` | The VM, its dirty log and its vCPU threads: all the `unsafe` code |
-//! | `x86` | The memory map, ACPI, boot protocols, CPUID and register state |
+//! | `x86` | The memory map, ACPI, SMBIOS, boot protocols, firmware, CPUID and register state |
 
 mod backends;
 mod board;
 mod checkpoint;
+mod cloud_init;
 mod config;
 mod error;
 mod event;
@@ -45,11 +47,14 @@ pub use balloon::{
     Statistics,
 };
 pub use checkpoint::{CheckpointError, CheckpointFile, CheckpointSummary, LoadAs};
+pub use cloud_init::{MAX_USER_DATA_SIZE, SeedError, cloud_init_seed};
 pub use config::{
-    BootSource, ConfigError, Drive, DriveOverride, FileSystem, NetworkInterface, NetworkOverride,
-    OnReboot, Overrides, VmConfig, Vsock,
+    BootSource, ConfigError, DeviceId, Drive, DriveOverride, FileSystem, Firmware, MAX_VCPUS,
+    NetworkInterface, NetworkOverride, OnReboot, Overrides, SystemInfo, VmConfig, Vsock,
 };
-pub use devices::{Console, RateLimit, Stall, TokenBucket, VsockListener};
+pub use devices::{
+    BlockCounters, Console, MmdsSettings, MmdsStore, RateLimit, Stall, TokenBucket, VsockListener,
+};
 pub use error::Error;
 pub use event::{Event, ExitReason};
 pub use host::Settings;

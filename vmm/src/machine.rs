@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use devices::AcpiPm;
 use kvm_ioctls::Cap;
 use parking_lot::Mutex;
 use remote_mem::SegmentTable;
@@ -17,6 +18,7 @@ use crate::event::Observers;
 use crate::host::Host;
 use crate::kvm::{self, StopReason, Vcpu, VcpuThreads, Vm};
 use crate::ram::{Ram, RamPool};
+use crate::snapshot::{Baseline, LazyLoad};
 use crate::x86::{self, BootImages, CpuModel, KvmState, MsrList, vmgenid};
 use crate::{ConfigError, Error, Event, Result, VmConfig};
 
@@ -41,6 +43,7 @@ impl Manifest {
         let disk_sizes =
             sizes.filter(|(drive, _)| drive.read_only).map(|(_, size)| *size).collect();
         config.drives.retain(|drive| drive.read_only);
+        config.detach_variables();
         Self { config, cpu: self.cpu.clone(), disk_sizes, plugged: Vec::new() }
     }
 }
@@ -49,7 +52,7 @@ impl Manifest {
 #[derive(Serialize, Deserialize)]
 pub(crate) struct MachineState {
     pub(crate) kvm: KvmState,
-    devices: BoardState,
+    pub(crate) devices: BoardState,
     /// A request to stop that was pending when the machine was saved.
     stop: Option<StopReason>,
     /// The segments that are held, because local RAM may have grown since the manifest was made.
@@ -65,6 +68,8 @@ pub(crate) struct Machine {
     pub(crate) board: Board,
     pub(crate) backends: Backends,
     pub(crate) checkpoints: Checkpoints,
+    /// RAM as it was at the last snapshot, if dirty pages are tracked.
+    pub(crate) baseline: Arc<Mutex<Baseline>>,
     pub(crate) ram_pool: Arc<RamPool>,
     pub(crate) ram: Ram,
     pub(crate) vm: Arc<Vm>,
@@ -76,16 +81,25 @@ pub(crate) struct Machine {
     /// Held while the machine pauses or resumes.
     run_state_lock: Mutex<()>,
     observers: Observers,
-    /// The power-on state, which a reset restores. Always `Some` once the machine has been built.
-    reset_state: Option<MachineState>,
+    /// KVM's power-on state, which a reset restores.
+    reset_state: KvmState,
+    generation_id_address: u64,
 }
 
 impl Machine {
-    /// Builds a paused machine with a kernel loaded in its RAM.
+    /// Builds a paused machine with its kernel or its firmware loaded.
     pub(crate) fn boot(config: &VmConfig, host: &Host) -> Result<Self> {
         let backends = Backends::open(config, host, false)?;
+        let mut variables = None;
+        if let Some(firmware) = &config.firmware {
+            backends.lock_disks()?;
+            if !config.drives.iter().any(|drive| drive.vhost_user) {
+                x86::bootable::check(firmware, backends.disks())?;
+            }
+            variables = firmware.read_variables()?;
+        }
         let machine = Self::build(config, None, backends, None, host)?;
-        machine.load_kernel(config).map(|()| machine)
+        machine.load(config, variables.as_deref()).map(|()| machine)
     }
 
     /// Builds a paused machine that awaits [`Self::restore`]. With a `segment_table`, its RAM is that
@@ -110,6 +124,7 @@ impl Machine {
             }
         }
         let machine = Self::build(config, Some(cpu), backends, segment_table, host)?;
+        machine.baseline.lock().is_unknown = true;
         machine.ram_pool.restore(plugged).map(|()| machine)
     }
 
@@ -144,18 +159,21 @@ impl Machine {
         };
         cpu.check(&host_cpu, kvm.check_extension(Cap::TscControl), ram.layout.last().end())?;
         for (id, vcpu) in (0..).zip(&vcpus) {
-            cpu.apply(vcpu, id, config.vcpus).and_then(|()| MsrList::initialise(vcpu))?;
+            cpu.apply(vcpu, id, config).and_then(|()| MsrList::initialise(vcpu))?;
         }
         let msrs = MsrList::probe(&kvm, &vcpus[0])?;
 
         let ram_pool = Arc::new(RamPool::new(&ram, vm.clone()));
-        let (board, buses) = Board::new(config, &backends, &vm, ram_pool.clone())?;
+        let (board, buses) = Board::new(config, &backends, &vm, ram_pool.clone(), host)?;
+        let mut reset_state = KvmState::save(&vm.fd, &Vec::from_iter(&vcpus), &msrs)?;
+        reset_state.remove_feature_msrs(&kvm)?;
         let (vcpus, running) = (VcpuThreads::spawn(vcpus, buses)?, false.into());
-        let mut machine = Self {
+        Ok(Self {
             vcpus,
             board,
             backends,
             checkpoints: Checkpoints::default(),
+            baseline: Arc::default(),
             ram_pool,
             ram,
             vm,
@@ -165,25 +183,28 @@ impl Machine {
             appears_running: false.into(),
             run_state_lock: Mutex::default(),
             observers: host.observers.clone(),
-            reset_state: None,
-        };
-        let mut reset_state = machine.save()?;
-        reset_state.kvm.remove_feature_msrs(&kvm)?;
-        machine.reset_state = Some(reset_state);
-        Ok(machine)
+            reset_state,
+            generation_id_address: vmgenid::address(config),
+        })
     }
 
-    /// Loads the kernel, and gives the guest a new VM generation ID.
-    fn load_kernel(&self, config: &VmConfig) -> Result<()> {
-        let images = BootImages::open(config.boot.as_ref().ok_or(ConfigError::NoKernel)?)?;
-        images.load(&self.vm.memory, config, &self.vcpus.lock()[0])?;
-        vmgenid::renew(&self.vm.memory)
+    /// Loads the kernel or the firmware, and gives the guest a new VM generation ID. The firmware gets
+    /// new UEFI `variables`, or keeps those that it has.
+    fn load(&self, config: &VmConfig, variables: Option<&[u8]>) -> Result<()> {
+        if let Some(firmware) = &config.firmware {
+            firmware.load(config, &self.vm)?;
+            self.board.prepare_firmware(config, variables);
+        } else {
+            let images = BootImages::open(config.boot.as_ref().ok_or(ConfigError::NoKernel)?)?;
+            images.load(&self.vm.memory, config, &self.vcpus.lock()[0])?;
+        }
+        vmgenid::renew(&self.vm.memory, self.generation_id_address)
     }
 
     /// Tells the guest that it may be one of several copies, by a new VM generation ID.
     pub(crate) fn begin_generation(&self) -> Result<()> {
-        vmgenid::renew(&self.vm.memory)?;
-        self.board.power.signal_new_generation();
+        vmgenid::renew(&self.vm.memory, self.generation_id_address)?;
+        self.board.power.signal_event(AcpiPm::GENERATION_GPE);
         Ok(())
     }
 
@@ -193,11 +214,12 @@ impl Machine {
     pub(crate) fn reset(&self, config: &VmConfig, give_up: impl Fn() -> bool) -> Result<()> {
         self.ram.check_clearable()?;
         let was_running = self.pause_silently();
-        if let Some(state) = &self.reset_state {
-            self.restore(state, Duration::ZERO)?;
-        }
+        self.ram_pool.restore(&[])?;
+        self.reset_state.restore(&self.vm.fd, &self.vcpus.lock(), &self.msrs, Duration::ZERO)?;
+        self.board.reset()?;
+        *self.vm.stop.lock() = None;
         self.ram.clear(give_up)?;
-        self.load_kernel(config)?;
+        self.load(config, None)?;
         self.acquire_and_run_silently(was_running).map(drop)
     }
 
@@ -299,6 +321,14 @@ impl Machine {
         self.ram.lease().is_some_and(remote_mem::Lease::is_taken_over)
     }
 
+    /// Fails if the VM has lost its RAM: to another VMM, or because its snapshot is damaged.
+    pub(crate) fn check_has_ram(&self) -> Result<()> {
+        if self.is_taken_over() {
+            return Err(Error::TakenOver);
+        }
+        self.ram.lazy_load.get().map_or(Ok(()), LazyLoad::check)
+    }
+
     fn release_ram(&self) {
         // A guest must not run on mapped memory that has been freed, and a vCPU that waits for a
         // page cannot be stopped.
@@ -318,7 +348,7 @@ impl Machine {
     pub(crate) fn sync_disks(&self) -> Result<()> {
         self.backends.check_for_hangs()?;
         self.backends
-            .drives
+            .drives()
             .iter()
             .try_for_each(|(id, backend)| self.backends.sync_drive(id, backend))
     }

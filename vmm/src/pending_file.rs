@@ -68,7 +68,7 @@ impl PendingFile {
             fs::remove_file(&staging)?;
         }
         let mut options = File::options();
-        options.write(true).mode(0o600);
+        options.read(true).write(true).mode(0o600);
         let unnamed = options.clone().custom_flags(libc::O_TMPFILE).open(&folder).ok();
         let unnamed = unnamed.filter(|_| Path::new(PROC_SELF_FD).exists());
         let is_staged = unnamed.is_none();

@@ -37,6 +37,8 @@ pub(crate) struct State {
     pub(crate) sessions: Sessions,
     /// Why the guest that was booted here is unlikely to work.
     pub(crate) boot_warning: Option<&'static str>,
+    /// Whether the VM is from a snapshot.
+    pub(crate) was_loaded: bool,
     /// The name of the operation that holds the [`OperationLock`], for error messages.
     current_operation: Option<&'static str>,
     /// The number of threads that wait for that lock, apart from a schedule's.
@@ -57,6 +59,13 @@ impl Shared {
     /// Returns the machine, or fails if there is none.
     pub(crate) fn machine(&self) -> Result<Arc<Machine>> {
         self.state.lock().machine.clone().ok_or(Error::NotStarted)
+    }
+
+    /// Waits until `condition` holds, which an operation must bring about. Returns false after `timeout`.
+    pub(crate) fn wait_for(&self, timeout: Duration, condition: impl Fn(&State) -> bool) -> bool {
+        let mut state = self.state.lock();
+        self.operation_ended.wait_while_for(&mut state, |state| !condition(state), timeout);
+        condition(&state)
     }
 
     /// Takes the operation lock for the operation called `name`. Fails if the lock is still held
@@ -103,10 +112,11 @@ impl Shared {
     }
 
     /// Waits for the operation lock without a timeout. Gives up the wait when the VMM is to quit, or
-    /// its VM has been taken over, because the lock's holder may then wait for a page for ever.
+    /// its VM has lost its RAM, because the lock's holder may then wait for a page for ever.
     pub(crate) fn lock_unless_ending(self: &Arc<Self>) -> Option<OperationLock> {
         let is_ending: fn(&State) -> bool = |state| {
-            state.quitting || state.machine.as_ref().is_some_and(|machine| machine.is_taken_over())
+            state.quitting
+                || state.machine.as_ref().is_some_and(|machine| machine.check_has_ram().is_err())
         };
         loop {
             let operation = self.acquire("a reboot", LOCK_TIMEOUT, is_ending).ok();
@@ -162,6 +172,7 @@ impl OperationLock {
         state.machine = None;
         state.config = VmConfig::default();
         state.boot_warning = None;
+        state.was_loaded = false;
     }
 }
 

@@ -4,8 +4,8 @@
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, Read, Write};
-use std::os::fd::{AsFd, OwnedFd};
-use std::path::PathBuf;
+use std::os::fd::{AsFd, OwnedFd, RawFd};
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
@@ -17,6 +17,7 @@ use vmm::Console;
 use super::error::{ArgumentError, Result};
 use super::options::Options;
 use super::properties::{Properties, take_backend};
+use super::pty::Pty;
 use super::uri::parse_uri;
 
 /// The timeout for connecting, and for a write to a peer that does not read.
@@ -29,9 +30,21 @@ const TIMEOUT: Duration = Duration::from_secs(10);
 pub enum Chardev {
     Null,
     Stdio,
-    File { path: PathBuf, append: bool },
+    File {
+        path: PathBuf,
+        append: bool,
+    },
     Client(Endpoint),
-    Server { url: Endpoint, wait: bool },
+    Server {
+        url: Endpoint,
+        wait: bool,
+    },
+    /// A listening Unix socket that the process has inherited.
+    Inherited {
+        fd: RawFd,
+        wait: bool,
+    },
+    Pty,
 }
 
 /// The declared chardevs that nothing has taken yet, by id.
@@ -63,6 +76,14 @@ pub(super) fn parse_chardevs(options: &mut Options) -> Result<Chardevs> {
                 path: properties.take_required("path")?.into(),
                 append: properties.take_bool("append")? == Some(true),
             },
+            "pty" => Chardev::Pty,
+            "socket" if properties.has("fd") => {
+                if properties.take_bool("server")? != Some(true) {
+                    return Err(properties.error("a socket with fd needs server=on"));
+                }
+                let wait = properties.take_bool("wait")? != Some(false);
+                Chardev::Inherited { fd: properties.take_parsed("fd")?.unwrap_or_default(), wait }
+            }
             "socket" => {
                 let uri = match properties.take("path") {
                     Some(path) => format!("unix:{path}"),
@@ -78,7 +99,7 @@ pub(super) fn parse_chardevs(options: &mut Options) -> Result<Chardevs> {
                 return Err(properties.unsupported(
                     "backend",
                     other,
-                    "socket, stdio, file or null",
+                    "socket, stdio, pty, file or null",
                 ));
             }
         };
@@ -96,6 +117,7 @@ fn parse_shorthand(option: &'static str, text: &str, chardevs: &mut Chardevs) ->
     match text.split_once(':').unwrap_or((text, "")) {
         ("null" | "none", "") => Ok(Chardev::Null),
         ("stdio", "") | ("mon", "stdio") => Ok(Chardev::Stdio),
+        ("pty", "") if option == "serial" => Ok(Chardev::Pty),
         ("file", path) => Ok(Chardev::File { path: path.into(), append: false }),
         ("chardev", id) => {
             take_backend(chardevs, &mut Properties::parse(option, id, "chardev")?, "chardev")
@@ -149,6 +171,9 @@ pub(super) fn monitors(options: &mut Options, chardevs: &mut Chardevs) -> Result
         properties.expect_bools(&["pretty"], false)?;
         properties.finish()?;
     }
+    if all.contains(&Chardev::Pty) {
+        return Err(ArgumentError("QMP on a pty is not supported by brickvm; use a socket".into()));
+    }
     Ok(all)
 }
 
@@ -156,10 +181,12 @@ pub(super) fn monitors(options: &mut Options, chardevs: &mut Chardevs) -> Result
 const MAX_CLIENTS: usize = 64;
 
 /// An open [`Chardev`]. A server listens until this is dropped.
+#[derive(Default)]
 pub struct OpenChardev {
     /// The input and the output of a peer that was connected when the chardev was opened.
     first_peer: Option<[File; 2]>,
     listener: Option<Listener>,
+    pty: Option<Pty>,
 }
 
 /// Splits a connected socket into an input, which never times out, and an output, which does.
@@ -200,12 +227,15 @@ impl Chardev {
             ]
             .map(File::from),
             Self::File { path, append } => {
-                let file = File::options()
-                    .create(true)
-                    .write(true)
-                    .append(*append)
-                    .truncate(!append)
-                    .open(path);
+                let open = || {
+                    File::options()
+                        .create(true)
+                        .write(true)
+                        .append(*append)
+                        .truncate(!append)
+                        .open(path)
+                };
+                let file = confine::take_passed(path).pop().map_or_else(open, Ok);
                 [empty_input()?, file.map_err(|cause| open_error(path, cause))?]
             }
             Self::Client(url) => {
@@ -217,25 +247,48 @@ impl Chardev {
                 split_socket(socket)?
             }
             Self::Server { url, wait } => {
-                let listener = Listener::bind(url, insecure)
-                    .map_err(io::Error::other)?
-                    .with_max_connections(MAX_CLIENTS);
-                let listener = if insecure { listener } else { listener.own_user_only() };
-                let accept = || {
-                    log::info!("waiting for a connection at {}", listener.endpoint());
-                    split_socket(listener.accept()?)
-                };
-                return Ok(OpenChardev {
-                    first_peer: wait.then(accept).transpose()?,
-                    listener: Some(listener),
-                });
+                let listener = Listener::bind(url, insecure).map_err(io::Error::other)?;
+                return OpenChardev::listen(
+                    if insecure { listener } else { listener.own_user_only() },
+                    *wait,
+                );
+            }
+            Self::Inherited { fd, wait } => {
+                let listener = Listener::from_unix_socket(confine::take_inherited(*fd)?.into());
+                return OpenChardev::listen(
+                    listener.map_err(|cause| open_error(fd, cause))?,
+                    *wait,
+                );
+            }
+            Self::Pty => {
+                let pty = Pty::open().map_err(|cause| open_error(&"/dev/ptmx", cause))?;
+                return Ok(OpenChardev { pty: Some(pty), ..OpenChardev::default() });
             }
         };
-        Ok(OpenChardev { first_peer: Some(first_peer), listener: None })
+        Ok(OpenChardev { first_peer: Some(first_peer), ..OpenChardev::default() })
     }
 }
 
 impl OpenChardev {
+    /// Serves clients from `listener`. With `wait`, blocks until the first one connects.
+    fn listen(listener: Listener, wait: bool) -> io::Result<Self> {
+        let accept = || {
+            log::info!("waiting for a connection at {}", listener.endpoint());
+            split_socket(listener.accept()?)
+        };
+        let first_peer = wait.then(accept).transpose()?;
+        Ok(Self {
+            first_peer,
+            listener: Some(listener.with_max_connections(MAX_CLIENTS)),
+            pty: None,
+        })
+    }
+
+    /// Returns the path of the terminal, if the chardev is a pty.
+    pub fn pty_path(&self) -> Option<&Path> {
+        self.pty.as_ref().map(|pty| &*pty.path)
+    }
+
     /// Calls `serve` with each peer's input and output, on a thread called `name`.
     pub(crate) fn serve(
         &mut self,
@@ -254,7 +307,9 @@ impl OpenChardev {
     /// Connects the chardev to a new guest console. On a server, the newest client gets the output,
     /// which is dropped while there is no client.
     pub fn console(&mut self) -> io::Result<Console> {
-        if let (None, Some([input, output])) = (&self.listener, &self.first_peer) {
+        if let Some(pty) = &self.pty {
+            return pty.console();
+        } else if let (None, Some([input, output])) = (&self.listener, &self.first_peer) {
             return Console::new(input, output);
         }
         let (input, to_guest) = io::pipe()?;

@@ -3,17 +3,23 @@
 use std::collections::BTreeMap;
 
 use net::Endpoint;
-use vmm::{Balloon, Drive, FileSystem, Hotplug, NetworkInterface, TokenBucket, VmConfig};
+use vmm::{Balloon, DeviceId, Drive, FileSystem, Hotplug, TokenBucket, VmConfig};
 
 use super::chardev::{Chardev, Chardevs};
+use super::drivers::Driver;
 use super::error::{ArgumentError, Result};
-use super::machine::{RamOptions, brick_memory};
+use super::inventory::{Inventory, device_user};
+use super::machine::{MachineOptions, RamOptions, brick_memory};
+use super::network::Netdev;
 use super::options::Options;
 use super::properties::{Properties, take_backend};
-use super::storage::{self, Drives};
+use super::{firmware, storage};
+use crate::PortForward;
 
-/// The last byte of QEMU's default MAC address, 52:54:00:12:34:56. Each further NIC adds one.
-const FIRST_MAC_SUFFIX: usize = 0x56;
+pub(crate) const MEMORY_BACKENDS: [&str; 3] =
+    ["memory-backend-ram", "memory-backend-memfd", "memory-backend-brick"];
+/// The balloon's interval while statistics are off. They cannot be turned on later from 0.
+pub(crate) const STATISTICS_OFF: u16 = u16::MAX;
 /// The default of virtio-rng's `period` in QEMU.
 const DEFAULT_RNG_PERIOD_MS: u64 = 1 << 16;
 
@@ -32,9 +38,7 @@ fn by_id(take_lists: Vec<Properties>) -> Result<BTreeMap<String, Properties>> {
 /// Parses the properties that all memory back ends share. Returns the size in MiB, and the type.
 fn parse_memory_backend(object: &mut Properties) -> Result<(Option<usize>, String)> {
     let kind = object.take_required("qom-type")?;
-    if !["memory-backend-ram", "memory-backend-memfd", "memory-backend-brick"]
-        .contains(&kind.as_str())
-    {
+    if !MEMORY_BACKENDS.contains(&kind.as_str()) {
         return Err(object.unsupported("qom-type", &kind, "memory-backend-ram, -memfd or -brick"));
     }
     // RAM is shared whenever a vhost-user device needs that.
@@ -43,42 +47,29 @@ fn parse_memory_backend(object: &mut Properties) -> Result<(Option<usize>, Strin
     Ok((object.take_mib("size", 1)?, kind))
 }
 
+/// What the devices' options give, beyond the VM's configuration.
+#[derive(Default)]
+pub(super) struct Devices {
+    pub(super) inventory: Inventory,
+    /// The chardev of `-device isa-serial`.
+    pub(super) serial: Option<Chardev>,
+    /// The forwarded ports of each user network.
+    pub(super) user_networks: Vec<Vec<PortForward>>,
+}
+
 /// Adds devices to a VM's configuration, and holds the back ends that no device has taken yet.
 struct DeviceBuilder<'a> {
     config: &'a mut VmConfig,
     chardevs: &'a mut Chardevs,
-    drives: Drives,
-    netdevs: BTreeMap<String, Properties>,
     objects: BTreeMap<String, Properties>,
-    /// The chardev of `-device isa-serial`.
-    serial: Option<Chardev>,
+    devices: Devices,
+    /// The ids of the drives that stand for CD-ROMs.
+    cdroms: Vec<String>,
     /// For each virtio device that names its transport, whether that is MMIO.
     transports: Vec<bool>,
 }
 
 impl DeviceBuilder<'_> {
-    /// Builds a network interface on the tap that `netdev` names.
-    fn build_nic(
-        &mut self,
-        id: String,
-        netdev: &mut Properties,
-        mac: Option<vmm::MacAddress>,
-    ) -> Result<NetworkInterface> {
-        netdev.expect_one_of("type", &["tap"])?;
-        netdev.expect_one_of("script", &["no", ""])?;
-        netdev.expect_one_of("downscript", &["no", ""])?;
-        let mut interface = NetworkInterface::default();
-        interface.id = id;
-        interface.tap = netdev.take_required("ifname")?;
-        interface.vhost = netdev.take_bool("vhost")?;
-        let default_mac = || {
-            format!("52:54:00:12:34:{:02x}", (FIRST_MAC_SUFFIX + self.config.networks.len()) % 256)
-                .parse()
-        };
-        interface.mac = mac.map_or_else(default_mac, Ok).map_err(|cause| netdev.error(cause))?;
-        Ok(interface)
-    }
-
     /// Takes the chardev that a vhost-user device names, and returns the path of its socket.
     fn vhost_user_socket(&mut self, device: &mut Properties) -> Result<std::path::PathBuf> {
         match take_backend(self.chardevs, device, "chardev")? {
@@ -120,29 +111,36 @@ impl DeviceBuilder<'_> {
     /// Adds one `-device`. Fails if it is unsupported, or is the second of a kind that a VM has
     /// only once.
     fn add_device(&mut self, mut device: Properties) -> Result<()> {
-        let driver = device.take_required("driver")?;
-        let id = device.take("id");
-        let suffixes = [("-pci-non-transitional", false), ("-pci", false), ("-device", true)];
-        let transport = suffixes
-            .iter()
-            .find_map(|(suffix, is_mmio)| Some((driver.strip_suffix(suffix)?, *is_mmio)));
-        self.transports.extend(transport.map(|(_, is_mmio)| is_mmio));
-        // QEMU also ignores the boot order when it boots a kernel directly.
-        device.take_parsed::<u32>("bootindex")?;
-        device.expect_bools(&["disable-legacy"], true)?;
-        device.expect_bools(&["disable-modern"], false)?;
-        device.expect_one_of("romfile", &[""])?;
-        let is_duplicate = match transport.map_or(driver.as_str(), |(kind, _)| kind) {
+        let (driver, inventory) = (Driver::take(&mut device)?, &mut self.devices.inventory);
+        let id = inventory.add_peripheral(&mut device, &driver.name)?;
+        self.transports.extend(driver.is_mmio);
+        let mut pluggable = None;
+        let is_duplicate = match driver.kind {
             "virtio-blk" => {
-                let mut drive = take_backend(&mut self.drives, &mut device, "drive")?;
-                drive.serial = device.take("serial");
+                let drive = inventory.disk(&mut device, id.as_deref())?;
+                pluggable = Some(DeviceId::Drive(drive.id.clone()));
                 self.config.drives.push(drive);
-                device.expect_one_of("num-queues", &["1"])?;
+                false
+            }
+            // The guest finds a medium as a read-only virtio disk, and nothing of an empty drive.
+            "ide-cd" => {
+                device.take("unit");
+                if device.has("drive") {
+                    let mut drive = inventory.disk(&mut device, id.as_deref())?;
+                    drive.read_only = true;
+                    pluggable = Some(DeviceId::Drive(drive.id.clone()));
+                    self.cdroms.push(drive.id.clone());
+                    self.config.drives.push(drive);
+                }
+                false
+            }
+            "pcie-root-port" => {
+                ["port", "chassis"].into_iter().for_each(|key| _ = device.take(key));
                 false
             }
             "vhost-user-blk" => {
                 let mut drive = Drive::default();
-                drive.id = id.unwrap_or(format!("vhost-user{}", self.config.drives.len()));
+                drive.id = id.clone().unwrap_or(format!("vhost-user{}", self.config.drives.len()));
                 drive.path = self.vhost_user_socket(&mut device)?;
                 drive.vhost_user = true;
                 self.config.drives.push(drive);
@@ -157,14 +155,9 @@ impl DeviceBuilder<'_> {
                 false
             }
             "virtio-net" => {
-                let id = device.take_required("netdev")?;
-                let mut netdev = self.netdevs.remove(&id).ok_or_else(|| {
-                    device.error(format!("netdev={id:?} has not been declared, or is in use"))
-                })?;
-                let mut interface = self.build_nic(id, &mut netdev, device.take_parsed("mac")?)?;
-                interface.mtu = device.take_parsed("host_mtu")?;
-                self.config.networks.push(interface);
-                netdev.finish()?;
+                let nic = inventory.nic(&mut device, id.as_deref(), &self.config.networks)?;
+                pluggable = Some(DeviceId::Network(nic.id.clone()));
+                self.config.networks.push(nic);
                 false
             }
             "virtio-rng" => {
@@ -176,6 +169,9 @@ impl DeviceBuilder<'_> {
                 balloon.deflate_on_oom = device.take_bool("deflate-on-oom")? == Some(true);
                 balloon.free_page_reporting =
                     device.take_bool("free-page-reporting")? == Some(true);
+                let interval = device.take_parsed("guest-stats-polling-interval")?;
+                balloon.statistics_interval_s =
+                    interval.filter(|seconds| *seconds > 0).unwrap_or(STATISTICS_OFF);
                 self.config.resizing.balloon.replace(balloon).is_some()
             }
             "virtio-mem" => {
@@ -183,27 +179,54 @@ impl DeviceBuilder<'_> {
                 self.config.resizing.hotplug.replace(hotplug).is_some()
             }
             "isa-serial" => {
-                self.serial.replace(take_backend(self.chardevs, &mut device, "chardev")?).is_some()
+                device.expect_one_of("index", &["0"])?;
+                let label = inventory.console_id.insert(device.take_required("chardev")?);
+                let missing = || {
+                    device.error(format!("chardev={label:?} has not been declared, or is in use"))
+                };
+                self.devices
+                    .serial
+                    .replace(self.chardevs.remove(label).ok_or_else(missing)?)
+                    .is_some()
             }
-            _ => return Err(device.error(format!("{driver:?} is not supported by brickvm"))),
+            other => unreachable!("{other} is in the table of drivers"),
         };
         if is_duplicate {
-            Err(device.error(format!("a VM can have only one {driver}")))
-        } else {
-            device.finish()
+            return Err(device.error(format!("a VM can have only one {}", driver.name)));
         }
+        if let Some(peripheral) = id.and_then(|id| self.devices.inventory.peripherals.get_mut(&id))
+        {
+            peripheral.device = pluggable;
+        }
+        // Only disks are booted from.
+        device.take_parsed::<u32>("bootindex")?;
+        device.finish()
     }
 
-    /// Adds one `-nic`, which declares a tap and its device together.
+    /// Adds one `-netdev`, or that part of a `-nic`, which has a `default_id`. Returns its id.
+    fn add_netdev(
+        &mut self,
+        properties: &mut Properties,
+        default_id: Option<String>,
+    ) -> Result<String> {
+        let id = properties
+            .take("id")
+            .or(default_id)
+            .ok_or_else(|| properties.error("id is missing"))?;
+        let netdev = Netdev::parse(id.clone(), properties, Some(&mut self.devices.user_networks))?;
+        self.devices.inventory.netdevs.add(id.clone(), netdev).map(|()| id)
+    }
+
+    /// Adds one `-nic`, which declares a back end and its device together.
     fn add_nic(&mut self, mut nic: Properties) -> Result<()> {
-        match nic.take("type").as_deref() {
-            Some("none") => return nic.finish(),
-            Some("tap") => nic.expect_one_of("model", &["virtio", "virtio-net-pci"])?,
-            other => return Err(nic.unsupported("type", other.unwrap_or("user"), "tap")),
+        if nic.take_if("type", "none") {
+            return nic.finish();
         }
-        let id = nic.take("id").unwrap_or(format!("nic{}", self.config.networks.len()));
-        let mac = nic.take_parsed("mac")?;
-        let interface = self.build_nic(id, &mut nic, mac)?;
+        nic.expect_one_of("model", &["virtio", "virtio-net-pci"])?;
+        let index = self.config.networks.len();
+        let id = self.add_netdev(&mut nic, Some(format!("nic{index}")))?;
+        let netdev = self.devices.inventory.netdevs.claim(&id, &device_user(&id))?;
+        let interface = netdev.into_nic(&mut nic, &self.config.networks)?;
         self.config.networks.push(interface);
         nic.finish()
     }
@@ -239,26 +262,37 @@ impl DeviceBuilder<'_> {
     }
 }
 
-/// Adds all devices and the RAM to `config`. Returns the console's chardev, if an `isa-serial`
-/// device names one. Fails if a drive, netdev or object is left unused.
+/// Adds all devices, the firmware and the RAM to `config`. Fails if an object is left unused.
 pub(super) fn add(
     options: &mut Options,
     chardevs: &mut Chardevs,
     config: &mut VmConfig,
-    ram: &RamOptions,
-) -> Result<Option<Chardev>> {
-    let (drives, attached) = storage::parse_drives(options)?;
-    let netdevs = by_id(options.take_lists("netdev", "type")?)?;
-    let objects = by_id(options.take_lists("object", "qom-type")?)?;
+    machine: &MachineOptions,
+) -> Result<Devices> {
+    let mut devices = Devices::default();
+    let mut implied = storage::parse_drives(options, &mut devices.inventory.nodes)?;
+    for (flash, node) in implied.flashes.iter_mut().zip(&machine.flashes) {
+        if let Some(name) = node {
+            *flash = Some(devices.inventory.nodes.claim(name, "the machine")?.drive);
+        }
+    }
+    config.firmware = firmware::parse(options, implied.flashes)?;
+    config.system = firmware::system_info(options)?;
+    let mut objects = by_id(options.take_lists("object", "qom-type")?)?;
+    // libvirt gives every VM a key for secrets, and nothing in brickvm takes a secret.
+    objects.retain(|_, object| !object.take_if("qom-type", "secret"));
     let mut builder = DeviceBuilder {
         config,
         chardevs,
-        drives,
-        netdevs,
         objects,
-        serial: None,
+        devices,
+        cdroms: implied.cdroms,
         transports: Vec::new(),
     };
+    for mut netdev in options.take_lists("netdev", "type")? {
+        builder.add_netdev(&mut netdev, None)?;
+        netdev.finish()?;
+    }
     // Devices get QEMU's order on the bus: `-nic`, then `-device`, then `-drive if=virtio`.
     for nic in options.take_lists("nic", "type")? {
         builder.add_nic(nic)?;
@@ -266,18 +300,19 @@ pub(super) fn add(
     for device in options.take_lists("device", "driver")? {
         builder.add_device(device)?;
     }
-    builder.config.drives.extend(attached);
-    builder.add_ram(ram)?;
+    builder.config.drives.extend(implied.disks);
+    builder.add_ram(&machine.ram)?;
 
-    let DeviceBuilder { config, drives, netdevs, objects, serial, transports, .. } = builder;
+    let DeviceBuilder { config, objects, devices, cdroms, transports, .. } = builder;
+    // A CD-ROM must not take a disk's name in the guest.
+    config.drives.sort_by_key(|drive| cdroms.contains(&drive.id));
+    firmware::apply_boot_order(options, &mut config.drives, &cdroms)?;
     config.mmio = transports.contains(&true);
     if config.mmio && transports.contains(&false) {
         return Err(ArgumentError("-device: all virtio devices must be on PCI, or none".into()));
     }
-    match drives.keys().chain(netdevs.keys()).chain(objects.keys()).next() {
-        Some(id) => Err(ArgumentError(format!(
-            "{id:?} is not used by any device, and none can be plugged later"
-        ))),
-        None => Ok(serial),
+    match objects.keys().next() {
+        Some(id) => Err(ArgumentError(format!("-object {id:?} is not used by anything"))),
+        None => Ok(devices),
     }
 }

@@ -8,15 +8,24 @@ use super::error::{ArgumentError, Result};
 use super::options::Options;
 use super::properties::Properties;
 
+/// The machine types that QMP reports, each with its alias. All types give the same machine.
+pub(crate) const MACHINES: [(&str, &str); 1] = [("pc-q35-7.2", "q35")];
+/// The properties that `-global` can set, by type, each with the value that describes brickvm.
+pub(crate) const GLOBALS: [(&str, &[(&str, &str)]); 2] = [
+    ("ICH9-LPC", &[("disable_s3", "1"), ("disable_s4", "1")]),
+    ("kvm-pit", &[("lost_tick_policy", "delay")]),
+];
+
 /// Makes `path` absolute, so that it stays valid in a VMM that the VM migrates to.
 pub(super) fn absolute(path: &str) -> Result<PathBuf> {
     path::absolute(path).map_err(|cause| ArgumentError(format!("{path:?} is no path: {cause}")))
 }
 
 /// Checks that `-machine`, `-accel` and `-cpu` ask only for what brickvm provides.
-fn check_machine_type(machine: &mut Properties, options: &mut Options) -> Result<()> {
+/// Returns whether the type is `none`.
+fn check_machine_type(machine: &mut Properties, options: &mut Options) -> Result<bool> {
     let kind = machine.take("type").unwrap_or("pc".into());
-    if !["q35", "pc", "microvm"].contains(&kind.as_str())
+    if !["q35", "pc", "microvm", "none"].contains(&kind.as_str())
         && !["pc-q35-", "pc-i440fx-"].iter().any(|prefix| kind.starts_with(prefix))
     {
         return Err(machine.unsupported("type", &kind, "q35, pc or microvm"));
@@ -26,9 +35,13 @@ fn check_machine_type(machine: &mut Properties, options: &mut Options) -> Result
         true,
     )?;
     machine.expect_bools(
-        &["usb", "vmport", "smm", "hpet", "graphics", "sata", "smbus", "x-option-roms"],
+        &["usb", "vmport", "hpet", "graphics", "sata", "smbus", "x-option-roms", "dump-guest-core"],
         false,
     )?;
+
+    if machine.take_bool("smm")? == Some(true) {
+        return Err(machine.unsupported("smm", "on", "firmware without Secure Boot"));
+    }
 
     let mut accelerators = Vec::from_iter(
         machine
@@ -49,21 +62,54 @@ fn check_machine_type(machine: &mut Properties, options: &mut Options) -> Result
     cpu.expect_one_of("model", &["host", "max"])?;
     cpu.expect_bools(&["migratable"], true)?;
     cpu.expect_bools(&["pmu", "vmx", "svm"], false)?;
-    cpu.finish()
+    cpu.finish().map(|()| kind == "none")
 }
 
-/// Returns the number of vCPUs in `-smp`. The topology must be one socket, with one thread a core.
-fn parse_smp(mut smp: Properties) -> Result<u32> {
-    for key in ["sockets", "dies", "clusters", "threads"] {
+/// Checks the options that can only ask for what brickvm does anyway.
+fn check_defaults(options: &mut Options) -> Result<()> {
+    let [mut rtc, mut overcommit, mut messages] = [
+        options.take_merged("rtc", "")?,
+        options.take_merged("overcommit", "")?,
+        options.take_merged("msg", "")?,
+    ];
+    rtc.expect_one_of("base", &["utc"])?;
+    rtc.expect_one_of("clock", &["host"])?;
+    // The RTC shows the host's time, so it never drifts.
+    rtc.expect_one_of("driftfix", &["none", "slew"])?;
+    overcommit.expect_bools(&["mem-lock", "cpu-pm"], false)?;
+    messages.take_bool("timestamp")?;
+    let mut globals = options.take_merged("global", "")?;
+    for (kind, properties) in GLOBALS {
+        properties.iter().try_for_each(|(key, value)| {
+            globals.expect_one_of(&format!("{kind}.{key}"), &[value])
+        })?;
+    }
+    let mut audio = options.take_merged("audiodev", "driver")?;
+    audio.take("id");
+    audio.expect_one_of("driver", &["none"])?;
+    [rtc, overcommit, messages, globals, audio].into_iter().try_for_each(Properties::finish)
+}
+
+/// Returns the number of vCPUs in `-smp`, and whether they are pairs of threads. The guest finds all
+/// cores in one socket.
+fn parse_smp(mut smp: Properties) -> Result<(u32, bool)> {
+    for key in ["dies", "clusters"] {
         smp.expect_one_of(key, &["1"])?;
     }
-    let counts = [smp.take_parsed("cpus")?, smp.take_parsed("cores")?, smp.take_parsed("maxcpus")?];
-    let count = counts.into_iter().flatten().next().unwrap_or(1);
-    if counts.into_iter().flatten().any(|other: u32| other != count) {
-        return Err(smp.error("cpus, cores and maxcpus must agree: vCPUs cannot be plugged"));
+    let [cpus, max, sockets, cores, threads] =
+        ["cpus", "maxcpus", "sockets", "cores", "threads"].map(|key| smp.take_parsed::<u32>(key));
+    let (max, sockets, cores, threads) = (max?, sockets?, cores?, threads?.unwrap_or(1));
+    if !(1..=2).contains(&threads) {
+        return Err(smp.unsupported("threads", &threads.to_string(), "1 or 2"));
     }
-    smp.finish()?;
-    Ok(count)
+    let product = [sockets, cores].into_iter().flatten().fold(threads, u32::saturating_mul);
+    let count = cpus?.or(max).unwrap_or(product);
+    let fits =
+        if sockets.and(cores).is_some() { count == product } else { count.is_multiple_of(product) };
+    if !fits || max.is_some_and(|max| max != count) {
+        return Err(smp.error("cpus, maxcpus and the topology must agree: vCPUs cannot be plugged"));
+    }
+    smp.finish().map(|()| (count, threads == 2))
 }
 
 /// Parses `-kernel`, `-initrd` and `-append`. Returns `None` if there is no kernel.
@@ -128,12 +174,23 @@ impl RamOptions {
     }
 }
 
+/// What `-machine` says, beyond the VM's configuration.
+pub(super) struct MachineOptions {
+    pub(super) ram: RamOptions,
+    /// The names of the block nodes that hold the firmware and its variables.
+    pub(super) flashes: [Option<String>; 2],
+    /// Whether the type is `none`.
+    pub(super) is_none: bool,
+}
+
 /// Parses the machine's options into a configuration that has no devices or RAM yet.
-pub(super) fn configure(options: &mut Options) -> Result<(VmConfig, RamOptions)> {
+pub(super) fn configure(options: &mut Options) -> Result<(VmConfig, MachineOptions)> {
     let mut config = VmConfig::default();
     let mut machine = options.take_merged("machine", "type")?;
-    check_machine_type(&mut machine, options)?;
-    config.vcpus = parse_smp(options.take_merged("smp", "cpus")?)?;
+    let is_none = check_machine_type(&mut machine, options)?;
+    let flashes = ["pflash0", "pflash1"].map(|key| machine.take(key));
+    check_defaults(options)?;
+    (config.vcpus, config.smt) = parse_smp(options.take_merged("smp", "cpus")?)?;
     config.boot = boot_source(options)?;
     config.on_reboot =
         if options.take_flag("no-reboot") { OnReboot::Exit } else { OnReboot::Restart };
@@ -156,7 +213,7 @@ pub(super) fn configure(options: &mut Options) -> Result<(VmConfig, RamOptions)>
     machine.finish()?;
     memory.finish()?;
     node.finish()?;
-    Ok((config, ram))
+    Ok((config, MachineOptions { ram, flashes, is_none }))
 }
 
 /// Parses `-name`, and returns the VM's name if it has one.

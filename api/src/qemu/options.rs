@@ -5,9 +5,11 @@ use std::ffi::OsString;
 use super::error::{ArgumentError, Result};
 use super::properties::Properties;
 
-/// The options that take no value. `-no-user-config` and `-enable-kvm` have no effect, because they
-/// ask for what brickvm always does.
-const FLAGS: [&str; 9] = [
+/// The options that take no value. `-no-user-config`, `-no-hpet` and `-enable-kvm` have no effect,
+/// because they ask for what brickvm always does.
+const FLAGS: &[&str] = &[
+    "no-hpet",
+    "no-shutdown",
     "nodefaults",
     "no-user-config",
     "enable-kvm",
@@ -19,7 +21,7 @@ const FLAGS: [&str; 9] = [
     "no-landlock",
 ];
 /// The options that take a value.
-const WITH_VALUES: [&str; 27] = [
+pub(crate) const WITH_VALUES: &[&str] = &[
     "m",
     "smp",
     "cpu",
@@ -29,6 +31,17 @@ const WITH_VALUES: [&str; 27] = [
     "kernel",
     "initrd",
     "append",
+    "bios",
+    "boot",
+    "uuid",
+    "smbios",
+    "cdrom",
+    "rtc",
+    "global",
+    "overcommit",
+    "audiodev",
+    "msg",
+    "add-fd",
     "drive",
     "blockdev",
     "netdev",
@@ -51,6 +64,16 @@ const WITH_VALUES: [&str; 27] = [
 /// The options for hardware that brickvm lacks, which accept only the value `none`.
 const NONE_ONLY: [&str; 5] = ["display", "vga", "monitor", "parallel", "net"];
 
+const NET_ADVICE: &str = "; use `-nic user,model=virtio-net-pci` or `-nic tap,ifname=TAP,script=no,model=virtio-net-pci`";
+
+/// Returns what to use in the place of an option that attaches the disk `path` by IDE.
+fn disk_advice(path: &str) -> String {
+    format!(
+        "; for a disk, use `-drive file={},if=virtio`",
+        path.escape_debug().to_string().replace(',', ",,")
+    )
+}
+
 /// A command line's options and their values, in order. Each is removed as it is read.
 pub(super) struct Options(Vec<(&'static str, String)>);
 
@@ -69,15 +92,22 @@ impl Options {
                 |names: &[&'static str]| names.iter().copied().find(|known| Some(*known) == name);
             let mut value =
                 || words.next().unwrap_or(Err(ArgumentError(format!("{word} needs a value"))));
-            if let Some(flag) = find(&FLAGS) {
+            if let Some(flag) = find(FLAGS) {
                 parsed.push((flag, String::new()));
-            } else if let Some(option) = find(&WITH_VALUES) {
+            } else if let Some(option) = find(WITH_VALUES) {
                 parsed.push((option, value()?));
             } else if find(&NONE_ONLY).is_none() {
-                return Err(ArgumentError(format!("{word:?} is not supported by brickvm")));
+                let advice = match name {
+                    None => disk_advice(&word),
+                    Some("hda" | "hdb" | "hdc" | "hdd") => disk_advice(&value()?),
+                    Some("pflash") => "; use `-drive if=pflash,format=raw,file=FILE`".into(),
+                    Some(_) => String::new(),
+                };
+                return Err(ArgumentError(format!("{word:?} is not supported by brickvm{advice}")));
             } else if value()? != "none" {
+                let advice = if name == Some("net") { NET_ADVICE } else { "" };
                 return Err(ArgumentError(format!(
-                    "{word} is not supported by brickvm, but for `{word} none`"
+                    "{word} is not supported by brickvm, but for `{word} none`{advice}"
                 )));
             }
         }

@@ -11,7 +11,7 @@ use super::error::{ArgumentError, Result};
 
 /// The properties of one option. Each is removed as it is read, and [`Self::finish`] rejects any
 /// that are left.
-pub(super) struct Properties {
+pub(crate) struct Properties {
     /// The option's name, for error messages.
     option: &'static str,
     items: Vec<(String, String)>,
@@ -41,6 +41,7 @@ fn flatten(key: &str, value: Value, items: &mut Vec<(String, String)>) {
                 flatten(&format!("{key}{dot}{name}"), value, items);
             }
         }
+        Value::Null => items.push((key.into(), String::new())),
         Value::String(text) => items.push((key.into(), text)),
         other => items.push((key.into(), other.to_string())),
     }
@@ -51,17 +52,22 @@ impl Properties {
         Self { option, items: Vec::new() }
     }
 
+    /// Returns the fields of a JSON `object` as the properties of `option`.
+    pub(crate) fn from_json(option: &'static str, object: Value) -> Self {
+        let mut properties = Self::empty(option);
+        flatten("", object, &mut properties.items);
+        properties
+    }
+
     /// Parses the value of `option`. A first item with no `=` is the value of the key `implied`,
     /// unless that is empty. Fails only on malformed JSON.
     pub(super) fn parse(option: &'static str, text: &str, implied: &str) -> Result<Self> {
         let mut properties = Self::empty(option);
         if text.starts_with('{') {
-            flatten(
-                "",
+            return Ok(Self::from_json(
+                option,
                 serde_json::from_str(text).map_err(|cause| properties.error(cause))?,
-                &mut properties.items,
-            );
-            return Ok(properties);
+            ));
         }
         for (index, item) in
             split(text).into_iter().enumerate().filter(|(_, item)| !item.is_empty())
@@ -103,8 +109,17 @@ impl Properties {
         self.take_all(key).pop()
     }
 
+    pub(super) fn has(&self, key: &str) -> bool {
+        self.items.iter().any(|(name, _)| name == key)
+    }
+
+    /// Takes `key` if it has this `value`, and returns whether it had.
+    pub(super) fn take_if(&mut self, key: &str, value: &str) -> bool {
+        self.items.extract_if(.., |item| (&*item.0, &*item.1) == (key, value)).count() > 0
+    }
+
     /// Like [`Self::take`], but fails if `key` is missing.
-    pub(super) fn take_required(&mut self, key: &str) -> Result<String> {
+    pub(crate) fn take_required(&mut self, key: &str) -> Result<String> {
         self.take(key).ok_or_else(|| self.error(format!("{key} is missing")))
     }
 
@@ -170,16 +185,21 @@ impl Properties {
         (!items.is_empty()).then_some(Self { option: self.option, items })
     }
 
-    /// Fails if any property has not been taken.
-    pub(super) fn finish(self) -> Result<()> {
-        match self.items.first() {
+    /// Fails if a property that has not been taken is none of `keys`.
+    pub(super) fn allow_only(&self, keys: &[&str]) -> Result<()> {
+        match self.items.iter().find(|(key, _)| !keys.contains(&key.as_str())) {
             Some((key, _)) => Err(self.error(format!("{key:?} is not supported by brickvm"))),
             None => Ok(()),
         }
     }
+
+    /// Fails if any property has not been taken.
+    pub(crate) fn finish(self) -> Result<()> {
+        self.allow_only(&[])
+    }
 }
 
-/// Takes the property `key`, and removes the chardev, drive or other back end with that id from
+/// Takes the property `key`, and removes the chardev or object with that id from
 /// `all`. Fails if there is none, so that no back end is used twice.
 pub(super) fn take_backend<T>(
     all: &mut BTreeMap<String, T>,

@@ -1,6 +1,5 @@
 //! `-drive` and `-blockdev`: the disks that block devices attach to.
 
-use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use disk_path::DiskFormat;
@@ -8,6 +7,7 @@ use url::Url;
 use vmm::Drive;
 
 use super::error::{ArgumentError, Result};
+use super::inventory::Backends;
 use super::machine::absolute;
 use super::options::Options;
 use super::properties::Properties;
@@ -15,8 +15,43 @@ use super::properties::Properties;
 /// The TCP port that IANA has assigned to NBD.
 const NBD_DEFAULT_PORT: &str = "10809";
 
-/// The drives that no device has taken yet, by id or node name.
-pub(super) type Drives = BTreeMap<String, Drive>;
+/// A `-blockdev` node, or a `-drive` with `if=none`.
+#[derive(Clone, Debug)]
+pub(crate) struct Node {
+    /// The drive that it makes, apart from what the device says.
+    pub(super) drive: Drive,
+    pub(super) is_blockdev: bool,
+    /// Whether it is a file or an NBD export, on which a node with a format can be put.
+    pub(crate) is_protocol: bool,
+    /// The backing files from the top down, if the client has stated them.
+    backing_files: Option<Vec<PathBuf>>,
+}
+
+impl Node {
+    /// Fails if the image names other backing files than the client has. brickvm opens those in the image.
+    pub(crate) fn check_backing_files(&self) -> Result<()> {
+        let Some(stated) = &self.backing_files else { return Ok(()) };
+        let resolve = |path: PathBuf| path.canonicalize().unwrap_or(path);
+        let found = disk_path::backing_files(&self.drive.path, self.drive.format);
+        if found.map(resolve).eq(stated.iter().cloned().map(resolve)) {
+            return Ok(());
+        }
+        Err(ArgumentError(format!(
+            "the backing files that {:?} names are not {stated:?}; change them with `qemu-img rebase -u`",
+            self.drive.path
+        )))
+    }
+}
+
+/// The `-drive`s that need no `-device`.
+#[derive(Default)]
+pub(super) struct ImpliedDrives {
+    /// Those with `if=virtio`, and the CD-ROMs.
+    pub(super) disks: Vec<Drive>,
+    /// The ids of the CD-ROMs.
+    pub(super) cdroms: Vec<String>,
+    pub(super) flashes: [Option<Drive>; 2],
+}
 
 /// Returns a URL unchanged, or a path made absolute.
 fn resolve_location(name: &str) -> Result<PathBuf> {
@@ -49,7 +84,10 @@ fn apply_shared_properties(properties: &mut Properties, drive: &mut Drive) -> Re
         None | Some("ignore" | "off") => {}
         Some(other) => return Err(properties.unsupported("discard", other, "unmap or ignore")),
     }
-    properties.expect_bools(&["cache.direct", "snapshot", "detect-zeroes"], false)?;
+    drive.direct |= properties.take_bool("cache.direct")? == Some(true);
+    // Whether a file is opened for writing follows from its drive.
+    properties.take_bool("auto-read-only")?;
+    properties.expect_bools(&["snapshot", "detect-zeroes"], false)?;
     properties.expect_one_of("aio", &["threads"])
 }
 
@@ -74,84 +112,148 @@ fn nbd_url(properties: &mut Properties) -> Result<PathBuf> {
     Ok(url.as_str().into())
 }
 
-/// Parses a `-blockdev` node. A protocol node (a file or NBD) gives a drive with no `format`. A
-/// format node wraps a protocol node, which is either nested (`is_inner`) or taken from `drives`.
-fn parse_node(mut properties: Properties, drives: &mut Drives, is_inner: bool) -> Result<Drive> {
-    let driver = properties.take_required("driver")?;
+/// Parses a protocol node, whose `driver` has been taken.
+fn parse_protocol(driver: &str, mut properties: Properties) -> Result<Drive> {
     let mut drive = new_drive();
-    match driver.as_str() {
-        "file" | "host_device" => drive.path = absolute(&properties.take_required("filename")?)?,
-        "nbd" => drive.path = nbd_url(&mut properties)?,
-        name if is_inner => {
-            return Err(properties.unsupported("file.driver", name, "file, host_device or nbd"));
+    drive.format = Some(DiskFormat::Raw);
+    drive.path = match driver {
+        "file" | "host_device" => absolute(&properties.take_required("filename")?)?,
+        "nbd" => nbd_url(&mut properties)?,
+        other => {
+            return Err(properties.unsupported("file.driver", other, "file, host_device or nbd"));
         }
-        name => {
-            let format = parse_format(&properties, "driver", name)?;
-            drive = match properties.take_nested("file") {
-                Some(inner) => parse_node(inner, drives, true)?,
-                None => {
-                    let name = properties.take_required("file")?;
-                    let protocol =
-                        drives.remove(&name).filter(|protocol| protocol.format.is_none());
-                    protocol.ok_or_else(|| {
-                        properties
-                            .error(format!("there is no unused file or nbd node called {name:?}"))
-                    })?
-                }
-            };
-            drive.format = Some(format);
-        }
-    }
+    };
     apply_shared_properties(&mut properties, &mut drive)?;
-    properties.finish()?;
-    Ok(drive)
+    properties.finish().map(|()| drive)
 }
 
-/// Parses every `-blockdev` and `-drive`. Returns the drives that need a `-device`, and those with
-/// `if=virtio`, which imply one.
-pub(super) fn parse_drives(options: &mut Options) -> Result<(Drives, Vec<Drive>)> {
-    let (mut drives, mut attached) = (Drives::new(), Vec::new());
-    let add = |drives: &mut Drives, drive: Drive| match drives.insert(drive.id.clone(), drive) {
-        Some(duplicate) => Err(ArgumentError(format!("two drives are called {:?}", duplicate.id))),
-        None => Ok(()),
-    };
-    for mut properties in options.take_lists("blockdev", "driver")? {
+impl Backends<Node> {
+    /// Adds a `-blockdev` node. If that fails, nothing has changed.
+    pub(crate) fn add_blockdev(&mut self, mut properties: Properties) -> Result<()> {
         let name = properties.take_required("node-name")?;
-        let mut drive = parse_node(properties, &mut drives, false)?;
-        drive.id = name;
-        add(&mut drives, drive)?;
-    }
-    // A protocol that a device uses directly is raw.
-    for drive in drives.values_mut() {
-        drive.format.get_or_insert(DiskFormat::Raw);
-    }
-    for mut properties in options.take_lists("drive", "")? {
-        let mut drive = new_drive();
-        let interface = properties.take("if").unwrap_or("ide".into());
-        drive.path = resolve_location(&properties.take_required("file")?)?;
-        drive.format = properties
-            .take("format")
-            .map(|name| parse_format(&properties, "format", &name))
-            .transpose()?;
-        match properties.take("cache").as_deref() {
-            None | Some("writeback") => {}
-            Some("unsafe") => drive.no_flush = true,
-            Some(other) => {
-                return Err(properties.unsupported("cache", other, "writeback or unsafe"));
+        self.check_vacant(&name)?;
+        let node = match properties.take_required("driver")?.as_str() {
+            driver @ ("file" | "host_device" | "nbd") => {
+                let drive = parse_protocol(driver, properties)?;
+                Node { drive, is_blockdev: true, is_protocol: true, backing_files: None }
             }
-        }
+            driver => self
+                .parse_format_node(&name, driver, properties)
+                .inspect_err(|_| self.release(&name))?,
+        };
+        self.add(name, node)
+    }
+
+    /// Parses the node `name` that has a format, and claims the nodes below it.
+    fn parse_format_node(
+        &mut self,
+        name: &str,
+        driver: &str,
+        mut properties: Properties,
+    ) -> Result<Node> {
+        let format = parse_format(&properties, "driver", driver)?;
+        let mut drive = match properties.take_nested("file") {
+            Some(mut inner) => parse_protocol(&inner.take_required("driver")?, inner)?,
+            None => {
+                let file = properties.take_required("file")?;
+                let protocol = self.claim(&file, name).ok().filter(|node| node.is_protocol);
+                let missing = || {
+                    properties.error(format!("there is no unused file or nbd node called {file:?}"))
+                };
+                protocol.ok_or_else(missing)?.drive
+            }
+        };
+        drive.format = Some(format);
+        // As in QEMU, discards are dropped unless the top node passes them on.
+        drive.no_discard = true;
+        let backing_files = match properties.take("backing").as_deref() {
+            None => None,
+            Some("") => Some(Vec::new()),
+            Some(backing) => {
+                let Node { drive: below, backing_files, .. } = self.claim(backing, name)?;
+                let rest = backing_files.unwrap_or_else(|| {
+                    disk_path::backing_files(&below.path, below.format).collect()
+                });
+                Some([vec![below.path], rest].concat())
+            }
+        };
         apply_shared_properties(&mut properties, &mut drive)?;
-        properties.expect_one_of("media", &["disk"])?;
-        match interface.as_str() {
-            "virtio" => {
-                drive.id = properties.take("id").unwrap_or(format!("virtio{}", attached.len()));
-                attached.push(drive);
+        properties.finish().map(|()| Node {
+            drive,
+            is_blockdev: true,
+            is_protocol: false,
+            backing_files,
+        })
+    }
+}
+
+/// Parses a `-drive`, apart from its interface and its id.
+fn parse_drive(properties: &mut Properties) -> Result<Drive> {
+    let mut drive = new_drive();
+    drive.path = resolve_location(&properties.take_required("file")?)?;
+    drive.format = properties
+        .take("format")
+        .map(|name| parse_format(properties, "format", &name))
+        .transpose()?;
+    match properties.take("cache").as_deref() {
+        None | Some("writeback") => {}
+        Some("none") => drive.direct = true,
+        Some("unsafe") => drive.no_flush = true,
+        Some(other) => {
+            return Err(properties.unsupported("cache", other, "writeback, none or unsafe"));
+        }
+    }
+    apply_shared_properties(properties, &mut drive).map(|()| drive)
+}
+
+/// Parses every `-blockdev`, `-drive` and `-cdrom`. Those that need a `-device` are added to `nodes`.
+pub(super) fn parse_drives(
+    options: &mut Options,
+    nodes: &mut Backends<Node>,
+) -> Result<ImpliedDrives> {
+    options
+        .take_lists("blockdev", "driver")?
+        .into_iter()
+        .try_for_each(|node| nodes.add_blockdev(node))?;
+    let (mut implied, mut lists) = (ImpliedDrives::default(), options.take_lists("drive", "")?);
+    let cdrom = |file| {
+        Properties::from_json(
+            "cdrom",
+            serde_json::json!({ "file": file, "media": "cdrom", "format": "raw" }),
+        )
+    };
+    lists.extend(options.take_last("cdrom").map(cdrom));
+    for mut properties in lists {
+        let (mut drive, interface) =
+            (parse_drive(&mut properties)?, properties.take("if").unwrap_or("ide".into()));
+        let is_cdrom = match properties.take("media").as_deref() {
+            None | Some("disk") => false,
+            Some("cdrom") => true,
+            Some(other) => return Err(properties.unsupported("media", other, "disk or cdrom")),
+        };
+        drive.read_only |= is_cdrom;
+        match (interface.as_str(), is_cdrom) {
+            ("virtio", _) | ("ide", true) => {
+                drive.id =
+                    properties.take("id").unwrap_or(format!("virtio{}", implied.disks.len()));
+                implied.cdroms.extend(is_cdrom.then(|| drive.id.clone()));
+                implied.disks.push(drive);
             }
-            "none" => {
-                drive.id = properties.take_required("id")?;
-                add(&mut drives, drive)?;
+            ("none", _) => {
+                let node =
+                    Node { drive, is_blockdev: false, is_protocol: false, backing_files: None };
+                nodes.add(properties.take_required("id")?, node)?;
             }
-            other => {
+            ("pflash", false) => {
+                let unit = properties
+                    .take_parsed("unit")?
+                    .unwrap_or(usize::from(implied.flashes[0].is_some()));
+                let vacant = implied.flashes.get_mut(unit).filter(|flash| flash.is_none());
+                *vacant.ok_or_else(|| {
+                    properties.error("there is one pflash for code, and one for variables")
+                })? = Some(drive);
+            }
+            (other, _) => {
                 return Err(properties.unsupported(
                     "if",
                     other,
@@ -161,5 +263,5 @@ pub(super) fn parse_drives(options: &mut Options) -> Result<(Drives, Vec<Drive>)
         }
         properties.finish()?;
     }
-    Ok((drives, attached))
+    Ok(implied)
 }

@@ -96,8 +96,85 @@ fn maxmem_makes_the_vm_elastic_unless_it_has_virtio_mem() {
     assert!(resizing.elastic.is_none() && resizing.hotplug.unwrap().requested_mib == 64);
 }
 
+#[test]
+fn firmware_and_the_boot_order_follow_qemu_s_rules() {
+    let disks = "-cdrom /c -drive file=/d,if=virtio,cache=none";
+    let config = parse(&format!("{disks} -boot dc")).unwrap().config;
+    assert!(config.firmware.unwrap().code.ends_with("bios-256k.bin"));
+    let drives = config.drives.iter().map(|drive| {
+        (drive.path.to_str().unwrap(), drive.read_only, drive.direct, drive.boot_index)
+    });
+    assert_eq!(
+        Vec::from_iter(drives),
+        [("/d", false, true, Some(1)), ("/c", true, false, Some(0))]
+    );
+    for flashes in [
+        "-drive if=pflash,format=raw,readonly=on,file=/code -drive if=pflash,format=raw,file=/vars",
+        "-drive if=pflash,unit=1,file=/vars -drive if=pflash,unit=0,readonly=on,file=/code",
+        "-blockdev file,node-name=c,filename=/code,read-only=on -blockdev file,node-name=v,filename=/vars -M pflash0=c,pflash1=v",
+    ] {
+        let firmware = parse(flashes).unwrap().config.firmware.unwrap();
+        assert_eq!((firmware.code, firmware.variables), ("/code".into(), Some("/vars".into())));
+    }
+}
+
+#[test]
+fn the_parser_knows_every_property_that_qmp_reports() {
+    for driver in Driver::all() {
+        let backends = "-drive if=none,id=x,file=/d -netdev tap,id=x,ifname=t -qmp stdio";
+        let needs = match driver.kind {
+            "virtio-blk" | "ide-cd" => ",drive=x",
+            "virtio-net" => ",netdev=x",
+            "virtio-mem" => ",memdev=x -object memory-backend-ram,id=x,size=1G",
+            "vhost-user-fs" => ",tag=t,chardev=x -chardev socket,id=x,path=/s",
+            "vhost-user-blk" | "isa-serial" => ",chardev=x -chardev socket,id=x,path=/s",
+            _ => "",
+        };
+        boot(&format!("{backends} -m 128,maxmem=2G -device {}{needs}", driver.name));
+        for key in driver.properties {
+            let result =
+                parse(&format!("-kernel /k {backends} -device {},{key}=1{needs}", driver.name));
+            let error = result.err().map(|error| error.to_string()).unwrap_or_default();
+            assert!(
+                !error.contains(&format!("{key:?} is not supported")),
+                "{}: {error}",
+                driver.name
+            );
+        }
+    }
+}
+
+#[test]
+fn an_image_cannot_bring_a_backing_file_that_the_client_has_not_stated() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut create = std::process::Command::new("qemu-img");
+    create.args("create -q -u -f qcow2 -F raw -b /secret top 1M".split(' ')).current_dir(&folder);
+    assert!(create.status().unwrap().success());
+    let check = |backing: &str| {
+        let top = format!(
+            "-blockdev qcow2,node-name=t,file.driver=file,file.filename={}/top",
+            folder.path().display()
+        );
+        let below = "-blockdev file,node-name=secret,filename=/secret -blockdev file,node-name=other,filename=/other";
+        boot(&format!("{below} {top}{backing} -qmp stdio")).claim_resources().is_ok()
+    };
+    assert_eq!(
+        ["", ",backing=secret", ",backing=", ",backing=other"].map(check),
+        [true, true, false, false]
+    );
+}
+
 /// Command lines that must be rejected, each with a part of its error message.
-const REJECTED: [(&str, &str); 22] = [
+const REJECTED: &[(&str, &str)] = &[
+    ("-hda a,b", "-drive file=a,,b,if=virtio"),
+    ("-net nic", "-nic user,model=virtio-net-pci"),
+    ("-boot n", "order=\"n\""),
+    ("-drive if=pflash,file=/code", "readonly=on"),
+    ("-rtc base=localtime", "localtime"),
+    ("-global kvm-pit.lost_tick_policy=discard", "discard"),
+    ("-smp 4,sockets=2,cores=4", "must agree"),
+    ("-nic user,hostfwd=2222", "tcp::2222-:22"),
+    ("-uuid 7", "uuid"),
     ("-vnc :0", "\"-vnc\" is not supported"),
     ("disk.img", "\"disk.img\" is not supported"),
     ("-display gtk", "-display none"),
@@ -109,14 +186,14 @@ const REJECTED: [(&str, &str); 22] = [
     ("-accel tcg", "\"tcg\""),
     ("-cpu Skylake-Server", "Skylake"),
     ("-cpu host,+vmx", "\"+vmx\""),
-    ("-smp 4,threads=2", "threads"),
+    ("-smp 4,threads=4", "threads"),
     ("-drive file=/d", "if=\"ide\""),
-    ("-drive file=/d,if=virtio,cache=none", "cache=\"none\""),
+    ("-drive file=/d,if=virtio,cache=directsync", "cache=\"directsync\""),
     ("-drive file=/d,if=virtio,format=vmdk", "vmdk"),
     ("-drive file=/d,if=none,id=idle", "\"idle\" is not used"),
     ("-device virtio-blk-pci,drive=gone", "has not been declared"),
     ("-device e1000", "e1000"),
-    ("-netdev user,id=n -device virtio-net-pci,netdev=n", "\"user\""),
+    ("-netdev vde,id=n -device virtio-net-pci,netdev=n", "\"vde\""),
     ("-device virtio-rng-pci -device virtio-balloon-device", "on PCI, or none"),
     ("-incoming exec:cat", "exec:cat"),
     ("-nographic -daemonize", "-daemonize"),

@@ -28,7 +28,12 @@ impl Arguments {
 
     /// Fails if any argument has not been taken.
     pub(super) fn finish(self) -> Result<(), QmpError> {
-        match self.0.keys().next() {
+        self.allow_only(&[])
+    }
+
+    /// Fails if an argument that has not been taken is none of `names`.
+    pub(super) fn allow_only(&self, names: &[&str]) -> Result<(), QmpError> {
+        match self.0.keys().find(|name| !names.contains(&name.as_str())) {
             Some(name) => Err(QmpError::generic(format!(
                 "Parameter '{name}' is unexpected, or not supported by brickvm"
             ))),

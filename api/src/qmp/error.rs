@@ -27,5 +27,11 @@ impl From<vmm::Error> for QmpError {
     }
 }
 
+impl From<crate::qemu::ArgumentError> for QmpError {
+    fn from(error: crate::qemu::ArgumentError) -> Self {
+        Self::generic(error)
+    }
+}
+
 /// A command's result, which becomes the reply's `return` or `error` member.
 pub(super) type QmpResult = Result<serde_json::Value, QmpError>;

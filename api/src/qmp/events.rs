@@ -12,7 +12,22 @@ use serde_json::{Value, json};
 use vmm::{Event, ExitReason, MigrationStatus, RunState, Vmm};
 
 use super::guest_size;
+use super::objects::PERIPHERALS;
 use super::outbox::Outbox;
+use crate::qemu::Inventory;
+
+/// The names of all events.
+pub(super) const NAMES: [&str; 9] = [
+    "STOP",
+    "RESUME",
+    "RESET",
+    "POWERDOWN",
+    "SHUTDOWN",
+    "MIGRATION",
+    "BALLOON_CHANGE",
+    "BLOCK_IO_ERROR",
+    "DEVICE_DELETED",
+];
 
 /// How often the guest's size is checked for a `BALLOON_CHANGE` event.
 const BALLOON_POLL_INTERVAL: Duration = Duration::from_millis(500);
@@ -28,6 +43,7 @@ pub(super) struct EventBroadcaster {
     /// Whether the guest has not run since it was set up or reset: QEMU's `prelaunch` state.
     pub(super) is_prelaunch: AtomicBool,
     has_shut_down: AtomicBool,
+    inventory: Arc<Mutex<Inventory>>,
     /// The guest's size in bytes at the last poll.
     balloon: Mutex<Option<usize>>,
 }
@@ -35,8 +51,13 @@ pub(super) struct EventBroadcaster {
 impl EventBroadcaster {
     /// Subscribes to the events of `vmm`. If the VM has a balloon, also starts a thread that polls
     /// it.
-    pub(super) fn attach(vmm: &Arc<Vmm>, is_prelaunch: bool) -> io::Result<Arc<Self>> {
-        let broadcaster = Arc::new(Self { is_prelaunch: is_prelaunch.into(), ..Self::default() });
+    pub(super) fn attach(
+        vmm: &Arc<Vmm>,
+        inventory: Arc<Mutex<Inventory>>,
+        is_prelaunch: bool,
+    ) -> io::Result<Arc<Self>> {
+        let broadcaster =
+            Arc::new(Self { is_prelaunch: is_prelaunch.into(), inventory, ..Self::default() });
         let observer = broadcaster.clone();
         let weak_vmm = Arc::downgrade(vmm);
         vmm.add_observer(move |event| observer.translate(event, &weak_vmm));
@@ -115,11 +136,36 @@ impl EventBroadcaster {
                 self.is_prelaunch.fetch_and(status != MigrationStatus::Completed, Ordering::SeqCst);
                 self.emit_migration(status);
             }
+            Event::Shutdown { by_reset } => {
+                let reason = if by_reset { "guest-reset" } else { "guest-shutdown" };
+                self.emit("SHUTDOWN", Some(json!({ "guest": true, "reason": reason })));
+            }
+            Event::Unplugged => {
+                vmm.upgrade().into_iter().for_each(|vmm| self.forget_unplugged(&vmm))
+            }
             Event::Exit(ExitReason::PowerOff) => self.emit_shutdown("guest-shutdown"),
             Event::Exit(ExitReason::Reboot) => self.emit_shutdown("guest-reset"),
             Event::Exit(ExitReason::Quit) => self.emit_shutdown("host-signal"),
+            // libvirt tells a crash by an exit without this event.
+            Event::Exit(_)
+                if vmm.upgrade().is_some_and(|vmm| vmm.settings().pauses_on_shutdown) => {}
             Event::Exit(_) => self.emit_shutdown("host-error"),
             _ => {}
+        }
+    }
+
+    /// Removes the devices that the VM no longer has from the inventory, and emits `DEVICE_DELETED`.
+    fn forget_unplugged(&self, vmm: &Vmm) {
+        let mut inventory = self.inventory.lock();
+        let present = Vec::from_iter(vmm.config().pluggable_devices());
+        for (id, peripheral) in inventory.peripherals.clone() {
+            if peripheral.device.is_some_and(|device| !present.contains(&device)) {
+                inventory.remove_peripheral(&id);
+                self.emit(
+                    "DEVICE_DELETED",
+                    Some(json!({ "device": id, "path": format!("{PERIPHERALS}/{id}") })),
+                );
+            }
         }
     }
 

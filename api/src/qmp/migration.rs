@@ -1,15 +1,18 @@
 //! QMP's migration commands, translated into brickvm's. QEMU's downtime is brickvm's blackout, and
 //! its post-copy is brickvm's handoff.
 
+use std::fs::File;
 use std::num::NonZeroU64;
+use std::os::fd::OwnedFd;
 use std::sync::atomic::Ordering;
 
-use net::Endpoint;
+use net::{Endpoint, Socket};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use vmm::{MigrationError, MigrationReport, MigrationRequest, MigrationStatus};
 
 use super::arguments::Arguments;
+use super::descriptors;
 use super::error::{QmpError, QmpResult};
 use super::monitor::{MigrationSettings, Monitor};
 use crate::qemu::uri::parse_uri;
@@ -20,14 +23,33 @@ const MAX_DOWNTIME_MS: u32 = 2_000_000;
 /// The migration capabilities that a client may turn on.
 const CAPABILITIES: [&str; 3] = ["postcopy-ram", "return-path", "events"];
 
-/// Takes and parses the argument `uri`.
-fn take_uri(arguments: &mut Arguments) -> Result<Endpoint, QmpError> {
-    parse_uri(&arguments.required::<String>("uri")?).map_err(QmpError::generic)
+/// The other end of a migration.
+enum Peer {
+    Vmm(Endpoint),
+    /// A file or a pipe.
+    Stream(File),
+}
+
+/// Takes and parses the argument `uri`. With `fd:`, it names a descriptor of `getfd` or an inherited one.
+fn take_peer(monitor: &Monitor, arguments: &mut Arguments) -> Result<Peer, QmpError> {
+    let uri: String = arguments.required("uri")?;
+    let Some(name) = uri.strip_prefix("fd:") else {
+        return parse_uri(&uri).map(Peer::Vmm).map_err(QmpError::generic);
+    };
+    let socket = Socket::from(match name.parse() {
+        Ok(number) => confine::take_inherited(number).map_err(QmpError::generic)?,
+        Err(_) => descriptors::take(monitor, name)?,
+    });
+    // A migration needs several connections, so one that the client has made only tells where to.
+    let address = socket.peer_addr().ok().and_then(|peer| {
+        let tcp = peer.as_socket().map(|address| Endpoint::Tcp(address.to_string()));
+        tcp.or(peer.as_pathname().map(|path| Endpoint::Unix(path.into())))
+    });
+    Ok(address.map_or_else(|| Peer::Stream(OwnedFd::from(socket).into()), Peer::Vmm))
 }
 
 /// Handles `migrate`, which returns as soon as the migration is active.
 pub(super) fn send(monitor: &Monitor, mut arguments: Arguments) -> Result<(), QmpError> {
-    let mut request = MigrationRequest::new(take_uri(&mut arguments)?);
     // QEMU ignores `detach` too.
     arguments.optional::<bool>("detach")?;
     for name in ["blk", "inc", "resume"] {
@@ -37,18 +59,25 @@ pub(super) fn send(monitor: &Monitor, mut arguments: Arguments) -> Result<(), Qm
             )));
         }
     }
-    arguments.finish()?;
     if monitor.vmm.migration().status == MigrationStatus::Active {
         return Err(QmpError::generic("There's a migration process in progress"));
     }
+    let peer = take_peer(monitor, &mut arguments)?;
     let mut parameters = monitor.parameters.lock();
-    request.max_blackout_ms = parameters.downtime_ms;
-    request.max_bandwidth = parameters.bandwidth;
+    let MigrationSettings { downtime_ms, bandwidth, .. } = *parameters;
     parameters.sent_bytes = monitor.vmm.current_mib() << 20;
     drop(parameters);
     monitor.events.emit_migration("setup");
     let was_source = monitor.is_source.swap(true, Ordering::SeqCst);
-    Ok(monitor.vmm.send_migration(request).inspect_err(|_| {
+    let started = match peer {
+        Peer::Stream(output) => monitor.vmm.save_stream(output),
+        Peer::Vmm(url) => {
+            let mut request = MigrationRequest::new(url);
+            (request.max_blackout_ms, request.max_bandwidth) = (downtime_ms, bandwidth);
+            monitor.vmm.send_migration(request)
+        }
+    };
+    Ok(started.inspect_err(|_| {
         monitor.is_source.store(was_source, Ordering::SeqCst);
         monitor.events.emit_migration(MigrationStatus::Failed);
     })?)
@@ -56,13 +85,20 @@ pub(super) fn send(monitor: &Monitor, mut arguments: Arguments) -> Result<(), Qm
 
 /// Handles `migrate-incoming`, which needs `-incoming defer` and can succeed only once.
 pub(super) fn receive(monitor: &Monitor, mut arguments: Arguments) -> Result<(), QmpError> {
-    let url = take_uri(&mut arguments)?;
     let mut deferred = monitor.deferred.lock();
-    arguments.finish()?;
     let not_deferred = || QmpError::generic("this needs `-incoming defer`, and can be done once");
-    monitor.vmm.receive_migration(&url, deferred.clone().ok_or_else(not_deferred)?)?;
+    let overrides = deferred.clone().ok_or_else(not_deferred)?;
+    match take_peer(monitor, &mut arguments)? {
+        Peer::Vmm(url) => {
+            monitor.vmm.receive_migration(&url, overrides)?;
+            monitor.events.emit_migration("setup");
+        }
+        Peer::Stream(input) => {
+            monitor.events.emit_migration("setup");
+            monitor.vmm.load_stream(input, overrides)?;
+        }
+    }
     *deferred = None;
-    monitor.events.emit_migration("setup");
     Ok(())
 }
 
@@ -96,7 +132,6 @@ pub(super) fn cancel(monitor: &Monitor) -> Result<(), QmpError> {
 pub(super) fn set_parameters(monitor: &Monitor, mut arguments: Arguments) -> Result<(), QmpError> {
     let downtime = arguments.optional("downtime-limit")?;
     let bandwidth = arguments.optional("max-bandwidth")?;
-    arguments.finish()?;
     if downtime > Some(MAX_DOWNTIME_MS) {
         return Err(QmpError::generic(format!(
             "Parameter 'downtime-limit' expects up to {MAX_DOWNTIME_MS} ms"
@@ -130,7 +165,6 @@ pub(super) fn set_capabilities(
         state: bool,
     }
     let settings: Vec<Setting> = arguments.required("capabilities")?;
-    arguments.finish()?;
     let is_unsupported =
         |setting: &&Setting| setting.state && !CAPABILITIES.contains(&setting.capability.as_str());
     if let Some(other) = settings.iter().find(is_unsupported) {

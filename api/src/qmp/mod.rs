@@ -4,20 +4,27 @@
 //! |---|---|
 //! | `session`, `outbox` | Reads one client's requests; queues its replies and events |
 //! | `commands` | The table of commands |
-//! | `queries`, `migration` | Implement the commands |
+//! | `queries`, `block`, `objects`, `hotplug`, `migration` | Implement the commands |
+//! | `introspection` | Tells clients what is supported |
+//! | `descriptors` | Receives and names passed descriptors |
 //! | `events` | Broadcasts the VMM's events to all clients |
 //! | `monitor` | The state that all sessions share |
 //! | `arguments`, `error`, `guest_size` | A command's arguments; its error; the size of guest RAM |
 
 mod arguments;
+mod block;
 mod commands;
+mod descriptors;
 mod error;
 mod events;
 #[cfg(any(test, feature = "fuzzing"))]
 pub(crate) mod fuzzing;
 mod guest_size;
+mod hotplug;
+mod introspection;
 mod migration;
 mod monitor;
+mod objects;
 mod outbox;
 mod queries;
 #[cfg(test)]
@@ -32,7 +39,7 @@ use vmm::{Overrides, Vmm};
 use events::EventBroadcaster;
 use monitor::Monitor;
 
-use crate::qemu::OpenChardev;
+use crate::qemu::{Inventory, OpenChardev};
 
 /// Serves QMP on one or more chardevs. Dropping it waits up to a second for queued messages, such
 /// as the `SHUTDOWN` event, to be written.
@@ -48,8 +55,9 @@ impl QmpServer {
         vmm: Arc<Vmm>,
         mut chardevs: Vec<OpenChardev>,
         deferred: Option<Overrides>,
+        inventory: Inventory,
     ) -> io::Result<Self> {
-        let monitor = Arc::new(Monitor::new(vmm, deferred)?);
+        let monitor = Arc::new(Monitor::new(vmm, deferred, inventory)?);
         for chardev in &mut chardevs {
             let monitor = monitor.clone();
             chardev.serve("qmp", move |[input, output]| session::run(&monitor, input, output))?;

@@ -1,7 +1,9 @@
 //! The state that all QMP sessions of one VMM share.
 
+use std::collections::BTreeMap;
 use std::io;
 use std::num::NonZeroU64;
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
@@ -10,11 +12,15 @@ use parking_lot::Mutex;
 use vmm::{MigrationRequest, Overrides, RunState, Vmm};
 
 use super::events::EventBroadcaster;
+use crate::qemu::Inventory;
 
 /// The VMM, and the QMP state that outlives a session.
 pub(super) struct Monitor {
     pub(super) vmm: Arc<Vmm>,
     pub(super) events: Arc<EventBroadcaster>,
+    pub(super) inventory: Arc<Mutex<Inventory>>,
+    /// The descriptors that `getfd` has named, until a command takes them.
+    pub(super) descriptors: Mutex<BTreeMap<String, OwnedFd>>,
     /// With `-incoming defer`, the overrides for the incoming VM. `migrate-incoming` takes them.
     pub(super) deferred: Mutex<Option<Overrides>>,
     pub(super) parameters: Mutex<MigrationSettings>,
@@ -23,9 +29,20 @@ pub(super) struct Monitor {
 }
 
 impl Monitor {
-    pub(super) fn new(vmm: Arc<Vmm>, deferred: Option<Overrides>) -> io::Result<Self> {
+    pub(super) fn new(
+        vmm: Arc<Vmm>,
+        deferred: Option<Overrides>,
+        inventory: Inventory,
+    ) -> io::Result<Self> {
+        let inventory = Arc::new(Mutex::new(inventory));
         Ok(Self {
-            events: EventBroadcaster::attach(&vmm, vmm.state() != RunState::Running)?,
+            events: EventBroadcaster::attach(
+                &vmm,
+                inventory.clone(),
+                vmm.state() != RunState::Running,
+            )?,
+            inventory,
+            descriptors: Mutex::default(),
             vmm,
             deferred: deferred.into(),
             parameters: Mutex::default(),

@@ -24,8 +24,21 @@ fn random_value(random: &mut Rng) -> Value {
 fn random_request(random: &mut Rng) -> Vec<u8> {
     let name = random.choice(Vec::from_iter(commands::names().filter(|name| *name != "quit")));
     let mut request = json!({ "execute": name, "id": random_value(random), "arguments": {} });
-    let keys =
-        ["value", "uri", "detach", "downtime-limit", "max-bandwidth", "capabilities", "enable"];
+    let keys = [
+        "value",
+        "uri",
+        "detach",
+        "downtime-limit",
+        "max-bandwidth",
+        "capabilities",
+        "enable",
+        "id",
+        "driver",
+        "node-name",
+        "path",
+        "typename",
+        "fdname",
+    ];
     (0..random.u8(..3)).for_each(|_| {
         request["arguments"][keys[random.usize(..keys.len())]] = random_value(random)
     });
@@ -47,7 +60,7 @@ fn no_request_makes_a_session_panic_or_ends_the_vm() {
     })
     .unwrap();
     vmm.start_paused().unwrap();
-    let monitor = Monitor::new(vmm.clone(), None).unwrap();
+    let monitor = Monitor::new(vmm.clone(), None, Inventory::default()).unwrap();
     mutator::rounds(200, |random| {
         let mut input = tempfile::tempfile().unwrap();
         input.write_all(br#"{"execute":"qmp_capabilities"}"#).unwrap();

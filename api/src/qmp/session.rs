@@ -7,6 +7,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
 use super::arguments::Arguments;
+use super::descriptors::{self, Input};
 use super::error::{QmpError, QmpResult};
 use super::monitor::Monitor;
 use super::outbox::Outbox;
@@ -45,7 +46,7 @@ fn negotiate(mut arguments: Arguments) -> QmpResult {
 
 /// Reads the next request, and replies with an error to any malformed JSON before it. Returns
 /// `None` once the input has ended or failed, or a request is too long.
-fn read_request(input: &mut BufReader<File>, outbox: &Outbox) -> Option<Value> {
+fn read_request(input: &mut BufReader<Input>, outbox: &Outbox) -> Option<Value> {
     loop {
         let mut limited = input.by_ref().take(MAX_REQUEST_BYTES);
         match Value::deserialize(&mut serde_json::Deserializer::from_reader(&mut limited)) {
@@ -73,7 +74,7 @@ fn read_request(input: &mut BufReader<File>, outbox: &Outbox) -> Option<Value> {
 /// Serves one client until its input ends.
 pub(super) fn run(monitor: &Monitor, input: File, output: File) {
     let Some(outbox) = Outbox::new(output) else { return };
-    let mut input = BufReader::new(input);
+    let mut input = BufReader::new(Input::new(input));
     outbox.send(json!({ "QMP": { "version": queries::version(), "capabilities": [] } }));
     let mut has_negotiated = false;
     let not_found = |cause: &str| Err(QmpError::new("CommandNotFound", cause));
@@ -92,6 +93,10 @@ pub(super) fn run(monitor: &Monitor, input: File, output: File) {
                 }
                 (_, false) => {
                     not_found("Expecting capabilities negotiation with 'qmp_capabilities'")
+                }
+                ("getfd", true) => {
+                    descriptors::name(monitor, arguments, input.get_mut().received.take())
+                        .map(|()| json!({}))
                 }
                 (name, true) => commands::execute(monitor, name, arguments)
                     .inspect(|_| should_quit = name == "quit"),

@@ -54,6 +54,9 @@ pub(super) struct CheckpointLoadParams {
     /// For a clone's writable drive, the path is that of a new file, which outlasts the clone.
     drive_overrides: Option<Vec<DriveOverride>>,
     vsock_override: Option<VsockOverride>,
+    /// The file of UEFI variables on this host. It is made if it is missing.
+    #[schema(value_type = Option<String>)]
+    nvram_override: Option<PathBuf>,
 }
 
 /// Starts a clone from a checkpoint in an idle VMM, or takes the checkpoint's VM over.
@@ -71,6 +74,7 @@ pub(super) async fn load_checkpoint(
     overrides.cache_mib = body.cache_mib;
     overrides.drives = body.drive_overrides.unwrap_or_default();
     overrides.vsock = body.vsock_override.map(|vsock| vsock.uds_path);
+    overrides.variables = body.nvram_override;
     for CheckpointNetworkOverride { iface_id, host_dev_name, guest_mac } in
         body.network_overrides.unwrap_or_default()
     {

@@ -7,7 +7,7 @@ use rest::Fault;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use utoipa::ToSchema;
-use vmm::RateLimit;
+use vmm::{DeviceId, RateLimit, RunState};
 
 use super::rate_limiter::RateLimiter;
 use crate::handler::{
@@ -69,6 +69,15 @@ pub(super) struct Drive {
     /// The Unix socket of a vhost-user-blk back end.
     #[schema(value_type = Option<String>)]
     socket: Option<PathBuf>,
+    /// Whether the disk bypasses the host's page cache, like QEMU's `cache=none`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    direct: Option<bool>,
+    /// From 1 to 16, and 1 if it is left out.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    num_queues: Option<u16>,
+    /// The drive's place in the firmware's boot order, in which the lowest comes first.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    boot_index: Option<u32>,
 }
 
 impl From<vmm::Drive> for Drive {
@@ -87,11 +96,14 @@ impl From<vmm::Drive> for Drive {
             io_engine: is_builtin.then_some(IoEngine::Sync),
             rate_limiter: RateLimiter::from_config(drive.limit),
             socket,
+            direct: drive.direct.then_some(true),
+            num_queues: drive.queues,
+            boot_index: drive.boot_index,
         }
     }
 }
 
-/// Adds or replaces a drive, before the VM starts.
+/// Adds or replaces a drive before the VM starts, or plugs a new one afterwards.
 #[utoipa::path(put, path = "/drives/{drive_id}", params(("drive_id" = String, Path)), request_body = Drive, responses(CommandResponses))]
 pub(super) async fn put_drive(
     vmm: SharedVmm,
@@ -107,22 +119,38 @@ pub(super) async fn put_drive(
     drive.partuuid = body.partuuid;
     drive.format = body.format;
     drive.no_flush = body.cache_type == Some(CacheType::Unsafe);
+    drive.direct = body.direct == Some(true);
+    drive.queues = body.num_queues;
+    drive.boot_index = body.boot_index;
     drive.vhost_user = body.socket.is_some();
     if drive.vhost_user
-        && (drive.read_only || drive.format.is_some() || drive.limit != RateLimit::default())
+        && (drive.read_only
+            || drive.format.is_some()
+            || drive.direct
+            || drive.queues.is_some()
+            || drive.limit != RateLimit::default())
     {
         return Err(Fault::new(
-            "with a `socket`, `is_read_only`, `format` and `rate_limiter` are the back end's to set",
+            "with a `socket`, `is_read_only`, `format`, `direct`, `num_queues` and `rate_limiter` are the back end's to set",
         ));
     }
     drive.path = body
         .path_on_host
         .xor(body.socket)
         .ok_or(Fault::new("give one of `path_on_host` and `socket`"))?;
-    run_command(vmm, |vmm| {
-        vmm.configure(|config| upsert(&mut config.drives, drive, |a, b| a.id == b.id))
+    run_command(vmm, |vmm| match vmm.state() {
+        RunState::Idle => {
+            vmm.configure(|config| upsert(&mut config.drives, drive, |a, b| a.id == b.id))
+        }
+        _ => vmm.plug_drive(drive),
     })
     .await
+}
+
+/// Unplugs a drive, and waits until the guest has given it up.
+#[utoipa::path(delete, path = "/drives/{drive_id}", params(("drive_id" = String, Path)), responses(CommandResponses))]
+pub(super) async fn delete_drive(vmm: SharedVmm, PathId(id): PathId) -> CommandResult {
+    run_command(vmm, |vmm| vmm.unplug(&DeviceId::Drive(id))).await
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -159,6 +187,9 @@ pub(super) struct NetworkInterface {
     guest_mac: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     mtu: Option<u16>,
+    /// The number of pairs of queues, from 1 to 16. More than 1 needs a tap with `multi_queue`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    num_queues: Option<u16>,
     rx_rate_limiter: Option<RateLimiter>,
     tx_rate_limiter: Option<RateLimiter>,
 }
@@ -167,11 +198,19 @@ impl From<vmm::NetworkInterface> for NetworkInterface {
     fn from(nic: vmm::NetworkInterface) -> Self {
         let (iface_id, host_dev_name, guest_mac) = (nic.id, nic.tap, Some(nic.mac.to_string()));
         let [rx_rate_limiter, tx_rate_limiter] = nic.limits.map(RateLimiter::from_config);
-        Self { iface_id, host_dev_name, guest_mac, mtu: nic.mtu, rx_rate_limiter, tx_rate_limiter }
+        Self {
+            iface_id,
+            host_dev_name,
+            guest_mac,
+            mtu: nic.mtu,
+            num_queues: nic.queues,
+            rx_rate_limiter,
+            tx_rate_limiter,
+        }
     }
 }
 
-/// Adds or replaces a network interface, before the VM starts.
+/// Adds or replaces a network interface before the VM starts, or plugs a new one afterwards.
 #[utoipa::path(put, path = "/network-interfaces/{iface_id}", params(("iface_id" = String, Path)), request_body = NetworkInterface, responses(CommandResponses))]
 pub(super) async fn put_network_interface(
     vmm: SharedVmm,
@@ -183,15 +222,25 @@ pub(super) async fn put_network_interface(
     nic.id = id;
     nic.tap = body.host_dev_name;
     nic.mtu = body.mtu;
+    nic.queues = body.num_queues;
     if let Some(mac) = body.guest_mac {
         nic.mac = mac.parse()?;
     }
     RateLimiter::apply(body.rx_rate_limiter, &mut nic.limits[0]);
     RateLimiter::apply(body.tx_rate_limiter, &mut nic.limits[1]);
-    run_command(vmm, |vmm| {
-        vmm.configure(|config| upsert(&mut config.networks, nic, |a, b| a.id == b.id))
+    run_command(vmm, |vmm| match vmm.state() {
+        RunState::Idle => {
+            vmm.configure(|config| upsert(&mut config.networks, nic, |a, b| a.id == b.id))
+        }
+        _ => vmm.plug_network(nic),
     })
     .await
+}
+
+/// Unplugs a network interface, and waits until the guest has given it up.
+#[utoipa::path(delete, path = "/network-interfaces/{iface_id}", params(("iface_id" = String, Path)), responses(CommandResponses))]
+pub(super) async fn delete_network_interface(vmm: SharedVmm, PathId(id): PathId) -> CommandResult {
+    run_command(vmm, |vmm| vmm.unplug(&DeviceId::Network(id))).await
 }
 
 #[derive(Deserialize, ToSchema)]

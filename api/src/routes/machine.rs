@@ -14,36 +14,75 @@ use crate::handler::{
 
 #[derive(Serialize, Deserialize, ToSchema)]
 pub(super) struct BootSource {
-    /// A bzImage, or an ELF with or without a PVH entry.
-    #[schema(value_type = String)]
-    kernel_image_path: PathBuf,
+    /// A bzImage, or an ELF with or without a PVH entry. Give either this or `firmware_path`.
+    #[schema(value_type = Option<String>)]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    kernel_image_path: Option<PathBuf>,
     #[schema(value_type = Option<String>)]
     initrd_path: Option<PathBuf>,
     /// `console=ttyS0 reboot=k panic=1` if it is left out.
     boot_args: Option<String>,
+    /// OVMF or SeaBIOS, which boots from a drive.
+    #[schema(value_type = Option<String>)]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    firmware_path: Option<PathBuf>,
+    /// The VM's own copy of the `OVMF_VARS` file that belongs to the firmware. It keeps the UEFI variables.
+    #[schema(value_type = Option<String>)]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    nvram_path: Option<PathBuf>,
 }
 
-impl From<vmm::BootSource> for BootSource {
-    fn from(boot: vmm::BootSource) -> Self {
+impl BootSource {
+    pub(super) fn from_config(config: &VmConfig) -> Self {
+        let (boot, firmware) = (config.boot.clone().unwrap_or_default(), config.firmware.clone());
         Self {
-            kernel_image_path: boot.kernel,
+            kernel_image_path: firmware.is_none().then_some(boot.kernel),
             initrd_path: boot.initrd,
             boot_args: boot.command_line,
+            firmware_path: firmware.as_ref().map(|firmware| firmware.code.clone()),
+            nvram_path: firmware
+                .filter(|firmware| !firmware.variables_read_only)
+                .and_then(|firmware| firmware.variables),
         }
     }
 }
 
-/// Sets the kernel, its initrd and its command line, before the VM starts.
+/// Sets the kernel with its initrd and command line, or the firmware, before the VM starts.
 #[utoipa::path(put, path = "/boot-source", request_body = BootSource, responses(CommandResponses))]
 pub(super) async fn put_boot_source(
     vmm: SharedVmm,
     JsonBody(body): JsonBody<BootSource>,
 ) -> CommandResult {
-    let mut boot = vmm::BootSource::default();
-    boot.kernel = body.kernel_image_path;
-    boot.initrd = body.initrd_path;
-    boot.command_line = body.boot_args;
-    run_command(vmm, |vmm| vmm.configure(|config| config.boot = Some(boot))).await
+    let has_kernel_options = body.initrd_path.is_some() || body.boot_args.is_some();
+    let source = match (body.kernel_image_path, body.firmware_path) {
+        (Some(kernel), None) if body.nvram_path.is_none() => {
+            let mut boot = vmm::BootSource::default();
+            (boot.kernel, boot.initrd, boot.command_line) =
+                (kernel, body.initrd_path, body.boot_args);
+            (Some(boot), None)
+        }
+        (None, Some(code)) if !has_kernel_options => {
+            let mut firmware = vmm::Firmware::default();
+            (firmware.code, firmware.variables) = (code, body.nvram_path);
+            (None, Some(firmware))
+        }
+        _ => {
+            return Err(Fault::new(
+                "give either `kernel_image_path`, with any `initrd_path` and `boot_args`, or \
+                 `firmware_path`, with any `nvram_path`",
+            ));
+        }
+    };
+    run_command(vmm, |vmm| vmm.configure(|config| (config.boot, config.firmware) = source)).await
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize, ToSchema)]
+enum HugePages {
+    /// Transparent huge pages, where the host has them.
+    None,
+    /// The host's reserved pool of 2 MiB pages.
+    #[serde(rename = "2M")]
+    Reserved,
 }
 
 #[derive(Serialize, Deserialize, ToSchema)]
@@ -52,12 +91,11 @@ pub(super) struct MachineConfiguration {
     vcpu_count: Option<u32>,
     /// The size of the guest's RAM. Required by PUT.
     mem_size_mib: Option<usize>,
-    /// Only `false`.
+    /// Whether each two vCPUs are the threads of one core.
     smt: Option<bool>,
-    /// Only `false`: migration needs no such setting.
+    /// Whether diff snapshots are possible. Migration does not need this.
     track_dirty_pages: Option<bool>,
-    /// Only `None`.
-    huge_pages: Option<String>,
+    huge_pages: Option<HugePages>,
     /// Only `None`.
     #[serde(skip_serializing_if = "Option::is_none")]
     cpu_template: Option<String>,
@@ -75,9 +113,9 @@ impl MachineConfiguration {
         Self {
             vcpu_count: Some(config.vcpus),
             mem_size_mib: Some(config.memory_mib),
-            smt: Some(false),
-            track_dirty_pages: Some(false),
-            huge_pages: Some("None".into()),
+            smt: Some(config.smt),
+            track_dirty_pages: Some(config.track_dirty_pages),
+            huge_pages: Some(if config.huge_pages { HugePages::Reserved } else { HugePages::None }),
             cpu_template: None,
             cpu_baseline: config.cpu_baseline.clone(),
             on_reboot: Some(config.on_reboot).filter(|action| *action != OnReboot::Exit),
@@ -103,6 +141,9 @@ pub(super) async fn put_machine(
         ));
     }
     body.on_reboot.get_or_insert(OnReboot::Exit);
+    body.smt.get_or_insert(false);
+    body.track_dirty_pages.get_or_insert(false);
+    body.huge_pages.get_or_insert(HugePages::None);
     change_machine(vmm, body, None).await
 }
 
@@ -123,15 +164,14 @@ async fn change_machine(
     body: MachineConfiguration,
     default_baseline: Option<CpuFeatures>,
 ) -> CommandResult {
-    reject_unsupported([
-        ("smt", body.smt == Some(true)),
-        ("track_dirty_pages", body.track_dirty_pages == Some(true)),
-        ("huge_pages", body.huge_pages.is_some_and(|kind| kind != "None")),
-        ("cpu_template", body.cpu_template.is_some_and(|name| name != "None")),
-    ])?;
+    reject_unsupported([("cpu_template", body.cpu_template.is_some_and(|name| name != "None"))])?;
     let change = move |config: &mut VmConfig| {
         config.vcpus = body.vcpu_count.unwrap_or(config.vcpus);
         config.memory_mib = body.mem_size_mib.unwrap_or(config.memory_mib);
+        config.smt = body.smt.unwrap_or(config.smt);
+        config.track_dirty_pages = body.track_dirty_pages.unwrap_or(config.track_dirty_pages);
+        config.huge_pages =
+            body.huge_pages.map_or(config.huge_pages, |kind| kind == HugePages::Reserved);
         config.cpu_baseline = body.cpu_baseline.or(default_baseline);
         config.on_reboot = body.on_reboot.unwrap_or(config.on_reboot);
     };

@@ -19,6 +19,9 @@ pub(super) struct Reception {
     network_overrides: Option<Vec<NetworkOverride>>,
     drive_overrides: Option<Vec<DriveOverride>>,
     vsock_override: Option<VsockOverride>,
+    /// The file of UEFI variables on this host. It is made if it is missing.
+    #[schema(value_type = Option<String>)]
+    nvram_override: Option<std::path::PathBuf>,
 }
 
 /// Makes an idle VMM listen for an incoming migration, until a VM has arrived.
@@ -29,6 +32,7 @@ pub(super) async fn receive(vmm: SharedVmm, JsonBody(body): JsonBody<Reception>)
     overrides.drives = body.drive_overrides.unwrap_or_default();
     overrides.networks = body.network_overrides.unwrap_or_default();
     overrides.vsock = body.vsock_override.map(|vsock| vsock.uds_path);
+    overrides.variables = body.nvram_override;
     run_command(vmm, move |vmm| vmm.receive_migration(&body.listen, overrides)).await
 }
 

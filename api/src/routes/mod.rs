@@ -11,6 +11,7 @@ mod log_and_metrics;
 mod machine;
 mod memory;
 mod migration;
+mod mmds;
 mod rate_limiter;
 mod resizing;
 mod snapshot;
@@ -22,6 +23,7 @@ use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 use vmm::Vmm;
 
+pub use mmds::change_metadata;
 pub use vm_config::configure_from_file;
 
 /// Returns every route of a VMM.
@@ -34,8 +36,14 @@ pub(crate) fn all() -> OpenApiRouter<Arc<Vmm>> {
         .routes(routes!(vm_config::export_config))
         .routes(routes!(machine::put_boot_source))
         .routes(routes!(machine::get_machine, machine::put_machine, machine::patch_machine))
-        .routes(routes!(devices::put_drive, devices::patch_drive))
-        .routes(routes!(devices::put_network_interface, devices::patch_network_interface))
+        .routes(routes!(devices::put_drive, devices::patch_drive, devices::delete_drive))
+        .routes(routes!(
+            devices::put_network_interface,
+            devices::patch_network_interface,
+            devices::delete_network_interface
+        ))
+        .routes(routes!(mmds::put_mmds_config))
+        .routes(routes!(mmds::get_mmds, mmds::put_mmds, mmds::patch_mmds))
         .routes(routes!(devices::put_entropy))
         .routes(routes!(devices::put_vsock))
         .routes(routes!(devices::put_serial))

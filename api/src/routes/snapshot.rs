@@ -17,8 +17,15 @@ pub(super) struct SnapshotCreateParams {
     snapshot_path: PathBuf,
     #[schema(value_type = String)]
     mem_file_path: PathBuf,
-    /// Only `Full`.
-    snapshot_type: Option<String>,
+    /// `Full` if it is left out.
+    snapshot_type: Option<SnapshotType>,
+}
+
+#[derive(PartialEq, Deserialize, ToSchema)]
+enum SnapshotType {
+    Full,
+    /// Only the pages that have changed since the last snapshot. It needs `track_dirty_pages`.
+    Diff,
 }
 
 /// Saves the paused VM in two files.
@@ -27,11 +34,11 @@ pub(super) async fn create_snapshot(
     vmm: SharedVmm,
     JsonBody(body): JsonBody<SnapshotCreateParams>,
 ) -> CommandResult {
-    reject_unsupported([(
-        "a snapshot_type other than Full",
-        body.snapshot_type.is_some_and(|kind| kind != "Full"),
-    )])?;
-    run_command(vmm, move |vmm| vmm.create_snapshot(&body.snapshot_path, &body.mem_file_path)).await
+    let is_diff = body.snapshot_type == Some(SnapshotType::Diff);
+    run_command(vmm, move |vmm| {
+        vmm.create_snapshot(&body.snapshot_path, &body.mem_file_path, is_diff)
+    })
+    .await
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -60,9 +67,12 @@ pub(super) struct SnapshotLoadParams {
     network_overrides: Option<Vec<NetworkOverride>>,
     drive_overrides: Option<Vec<DriveOverride>>,
     vsock_override: Option<VsockOverride>,
-    /// Only `false`.
+    /// The file of UEFI variables on this host. It is made if it is missing.
+    #[schema(value_type = Option<String>)]
+    nvram_override: Option<PathBuf>,
+    /// Whether diff snapshots are possible from now on.
     track_dirty_pages: Option<bool>,
-    /// Only `false`.
+    /// Firecracker's older name for `track_dirty_pages`.
     enable_diff_snapshots: Option<bool>,
     /// Whether the guest's clocks advance by the time since the snapshot was made. `true` if it is left out.
     clock_realtime: Option<bool>,
@@ -75,14 +85,10 @@ pub(super) async fn load_snapshot(
     vmm: SharedVmm,
     JsonBody(body): JsonBody<SnapshotLoadParams>,
 ) -> CommandResult {
-    reject_unsupported([
-        (
-            "a backend_type other than File",
-            body.mem_backend.as_ref().is_some_and(|backend| backend.backend_type != "File"),
-        ),
-        ("track_dirty_pages", body.track_dirty_pages == Some(true)),
-        ("enable_diff_snapshots", body.enable_diff_snapshots == Some(true)),
-    ])?;
+    reject_unsupported([(
+        "a backend_type other than File",
+        body.mem_backend.as_ref().is_some_and(|backend| backend.backend_type != "File"),
+    )])?;
     let memory = body.mem_file_path.xor(body.mem_backend.map(|backend| backend.backend_path));
     let memory =
         memory.ok_or_else(|| Fault::new("give one of `mem_backend` and `mem_file_path`"))?;
@@ -90,7 +96,10 @@ pub(super) async fn load_snapshot(
     overrides.drives = body.drive_overrides.unwrap_or_default();
     overrides.networks = body.network_overrides.unwrap_or_default();
     overrides.vsock = body.vsock_override.map(|vsock| vsock.uds_path);
+    overrides.variables = body.nvram_override;
     overrides.stale_clocks = body.clock_realtime == Some(false);
+    overrides.track_dirty_pages =
+        [body.track_dirty_pages, body.enable_diff_snapshots].contains(&Some(true));
     let resume = body.resume_vm == Some(true);
     run_command(vmm, move |vmm| vmm.load_snapshot(&body.snapshot_path, &memory, &overrides, resume))
         .await

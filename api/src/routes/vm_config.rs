@@ -17,6 +17,7 @@ use super::devices::{self, Drive, EntropyDevice, NetworkInterface, SerialDevice,
 use super::log_and_metrics::{self, Metrics};
 use super::machine::{self, BootSource, MachineConfiguration};
 use super::memory;
+use super::mmds::{self, MmdsConfig};
 use super::rate_limiter::RateLimiter;
 use super::resizing::{self, Balloon, MemoryHotplugConfig};
 use crate::handler::{JsonBody, PathId, SharedVmm, reject_unsupported};
@@ -48,8 +49,7 @@ pub(super) struct FullVmConfiguration {
     elastic_memory: Option<ElasticChange>,
     /// Not supported.
     cpu_config: Option<Value>,
-    /// Not supported.
-    mmds_config: Option<Value>,
+    mmds_config: Option<MmdsConfig>,
     /// Not supported.
     pmem: Option<Vec<Value>>,
 }
@@ -60,7 +60,7 @@ pub(super) async fn export_config(vmm: SharedVmm) -> Json<FullVmConfiguration> {
     let config = vmm.config();
     Json(FullVmConfiguration {
         machine_config: Some(MachineConfiguration::from_config(&config)),
-        boot_source: config.boot.unwrap_or_default().into(),
+        boot_source: BootSource::from_config(&config),
         drives: Some(config.drives.into_iter().map(Drive::from).collect()),
         network_interfaces: Some(config.networks.into_iter().map(NetworkInterface::from).collect()),
         entropy: config.entropy.then(|| EntropyDevice {
@@ -75,7 +75,7 @@ pub(super) async fn export_config(vmm: SharedVmm) -> Json<FullVmConfiguration> {
         remote_memory: config.remote_memory,
         elastic_memory: config.resizing.elastic.map(|elastic| elastic.as_change(config.memory_mib)),
         cpu_config: None,
-        mmds_config: None,
+        mmds_config: config.mmds.map(MmdsConfig::from),
         pmem: Some(Vec::new()),
     })
 }
@@ -86,7 +86,6 @@ impl FullVmConfiguration {
     async fn apply(self, vmm: SharedVmm) -> Result<(), Fault> {
         reject_unsupported([
             ("cpu-config", self.cpu_config.is_some()),
-            ("mmds-config", self.mmds_config.is_some()),
             ("pmem", self.pmem.is_some_and(|devices| !devices.is_empty())),
         ])?;
         macro_rules! put {
@@ -129,6 +128,7 @@ impl FullVmConfiguration {
         if (config.drives.len(), config.networks.len()) != counts {
             return Err(Fault::new("two drives, or two network interfaces, have the same id"));
         }
+        put! { self.mmds_config => mmds::put_mmds_config }
         Ok(())
     }
 }

@@ -24,10 +24,15 @@ pub enum HostError {
     )]
     BusyTap(String),
     #[error(
-        "{0:?} was made with multi_queue, which is not supported, or is no tap; make one with \
-         `ip tuntap add NAME mode tap`"
+        "{0:?} is not the kind of tap that is needed; make one with `ip tuntap add NAME mode tap`, \
+         and add `multi_queue` only for a NIC with several queues"
     )]
     WrongKindOfTap(String),
+    #[error(
+        "the NIC was on {0:?}, which this VMM has not been given; for user networking, start the \
+         VMM with `--net user`, or else name a tap with --override-net ID=TAP"
+    )]
+    NotPassed(String),
     #[error("cannot use the tap {name:?}: {cause}; it must be a tap that this user owns")]
     Tap { name: String, cause: io::Error },
 }

@@ -2,8 +2,10 @@
 
 mod disk;
 mod error;
+mod net_link;
 pub(crate) mod socket_path;
 mod tap;
+mod user_net;
 mod vsock_listener;
 
 #[cfg(test)]
@@ -13,5 +15,6 @@ pub use disk::nbd_client;
 pub use disk::{Backup, Clusters, Disk};
 pub(crate) use disk::{SECTOR_SIZE, is_transient};
 pub use error::HostError;
-pub use tap::Tap;
+pub use net_link::NetLink;
+pub(crate) use net_link::VNET_HEADER_SIZE;
 pub use vsock_listener::VsockListener;

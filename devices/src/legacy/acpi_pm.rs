@@ -45,6 +45,8 @@ impl AcpiPm {
     pub const GPE_PORTS: Range<u64> = 0x606..0x608;
     /// The GPE that announces a new VM generation ID.
     pub const GENERATION_GPE: u8 = 0;
+    /// The GPE that announces a change in [`PciHotplug`](crate::PciHotplug)'s registers.
+    pub const HOTPLUG_GPE: u8 = 1;
     /// The system control interrupt, which is level-triggered.
     pub const IRQ: u32 = 9;
 
@@ -58,9 +60,9 @@ impl AcpiPm {
         self.update(|events| events.status |= PWRBTN);
     }
 
-    /// Tells the guest that its VM generation ID has changed.
-    pub fn signal_new_generation(&self) {
-        self.update(|events| events.gpe_status |= 1 << Self::GENERATION_GPE);
+    /// Raises the general-purpose event `gpe`, which is below 8.
+    pub fn signal_event(&self, gpe: u8) {
+        self.update(|events| events.gpe_status |= 1 << gpe);
     }
 
     /// Applies `change`, and then raises the SCI if an enabled event is pending, or else lowers it.
@@ -137,13 +139,13 @@ mod tests {
     fn a_new_generation_interrupts_while_it_is_enabled_and_not_acknowledged() {
         let chipset = FakeChipset::new();
         let (power, last_irq) = (AcpiPm::new(chipset.clone()), || chipset.irqs.lock().pop());
-        power.signal_new_generation();
+        power.signal_event(AcpiPm::GENERATION_GPE);
         assert_eq!(last_irq(), Some((9, false)));
         power.write(7, &[1]);
         assert_eq!(last_irq(), Some((9, true)));
         power.write(6, &[1]);
         assert_eq!(last_irq(), Some((9, false)));
-        power.signal_new_generation();
+        power.signal_event(AcpiPm::GENERATION_GPE);
         assert_eq!(last_irq(), Some((9, true)));
     }
 }

@@ -207,6 +207,11 @@ impl Rtc {
             worker: Worker::spawn("rtc", confine::Role::Device, Kick::new()?, vec![source], tick)?,
         })
     }
+
+    /// Stores `bytes` in the CMOS RAM from `index` on, for firmware to read.
+    pub fn set_cmos(&self, index: usize, bytes: &[u8]) {
+        self.clock.lock().registers[index..][..bytes.len()].copy_from_slice(bytes);
+    }
 }
 
 impl BusDevice for Rtc {

@@ -1,11 +1,16 @@
 //! Routes the guest's configuration accesses (mechanism #1, at ports 0xcf8 and 0xcfc) and its MMIO
 //! accesses to PCI functions.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use super::config::{ConfigSpace, Identity};
+use parking_lot::{Mutex, RwLock};
+use serde_bytes::ByteBuf;
+
+use super::bridges::HostBridge;
+use super::config::ConfigSpace;
 use crate::bus::read_bytes;
 use crate::{BusDevice, Device, DeviceState, StateError};
 
@@ -16,18 +21,6 @@ const CONFIG_ADDRESS: u64 = 0;
 const CONFIG_DATA: u64 = 4;
 /// The enable bit, in the top byte of `CONFIG_ADDRESS`.
 const CONFIG_ENABLE: u8 = 0x80;
-
-const PCI_VENDOR_ID_REDHAT: u16 = 0x1b36;
-const PCI_DEVICE_ID_REDHAT_HOST_BRIDGE: u16 = 0x0008;
-const PCI_CLASS_BRIDGE_HOST: u32 = 0x06_0000;
-
-/// The generic host bridge in slot 0. Linux uses a bus only if it finds a host bridge on it.
-const HOST_BRIDGE: Identity = Identity {
-    vendor: PCI_VENDOR_ID_REDHAT,
-    device: PCI_DEVICE_ID_REDHAT_HOST_BRIDGE,
-    class: PCI_CLASS_BRIDGE_HOST,
-    revision: 0,
-};
 
 /// A device on the PCI bus. Its [`BusDevice`] methods handle accesses to its BAR.
 pub trait PciFunction: BusDevice {
@@ -45,54 +38,70 @@ pub trait PciFunction: BusDevice {
 pub struct PciBus {
     /// The value of `CONFIG_ADDRESS`.
     address: AtomicU32,
-    bridge: ConfigSpace,
-    /// The devices, from slot 1 on.
-    functions: Vec<Arc<dyn PciFunction>>,
+    /// The chipset's functions, by device and function number.
+    bridges: Mutex<BTreeMap<u8, ConfigSpace>>,
+    /// The devices, by slot.
+    functions: RwLock<BTreeMap<u8, Arc<dyn PciFunction>>>,
 }
 
 impl PciBus {
     /// The I/O ports of the `CONFIG_ADDRESS` and `CONFIG_DATA` registers.
     pub const PORTS: Range<u64> = 0xcf8..0xd00;
-    /// How many devices fit beside the host bridge.
-    pub const SLOTS: usize = 31;
+    /// The number of slots, including the chipset's.
+    pub const SLOTS: u8 = 32;
 
-    /// Creates a bus with `functions` in consecutive slots.
-    pub fn new(functions: Vec<Arc<dyn PciFunction>>) -> Self {
-        Self { address: AtomicU32::new(0), bridge: ConfigSpace::new(&HOST_BRIDGE), functions }
+    /// Creates a bus that has no devices yet.
+    pub fn new(bridge: HostBridge) -> Self {
+        let bridges = bridge.functions().into();
+        Self { address: AtomicU32::new(0), bridges, functions: RwLock::default() }
     }
 
-    /// Returns the slot, and the offset in its configuration space, that an access to `port` reaches.
-    /// Returns `None` unless `port` is in `CONFIG_DATA`, and function 0 on bus 0 is selected.
-    fn selected(&self, port: u64) -> Option<(usize, u64)> {
+    /// Puts `function` in `slot`.
+    pub fn insert(&self, slot: u8, function: Arc<dyn PciFunction>) {
+        self.functions.write().insert(slot, function);
+    }
+
+    /// Empties `slot`.
+    pub fn remove(&self, slot: u8) {
+        self.functions.write().remove(&slot);
+    }
+
+    /// Returns the device and function number, and the offset in its configuration space, that an
+    /// access to `port` reaches. Returns `None` unless `port` is in `CONFIG_DATA`, and bus 0 is selected.
+    fn selected(&self, port: u64) -> Option<(u8, u64)> {
         let [register, devfn, bus, flags] = self.address.load(Ordering::Relaxed).to_le_bytes();
-        let (slot, function) = (devfn >> 3, devfn & 7);
-        if port < CONFIG_DATA || flags & CONFIG_ENABLE == 0 || bus != 0 || function != 0 {
+        if port < CONFIG_DATA || flags & CONFIG_ENABLE == 0 || bus != 0 {
             return None;
         }
-        Some((slot.into(), u64::from(register & !3) + (port - CONFIG_DATA)))
+        Some((devfn, u64::from(register & !3) + (port - CONFIG_DATA)))
+    }
+
+    fn device(&self, devfn: u8) -> Option<Arc<dyn PciFunction>> {
+        self.functions.read().get(&(devfn >> 3)).filter(|_| devfn & 7 == 0).cloned()
     }
 }
 
 impl BusDevice for PciBus {
     fn read(&self, port: u64, data: &mut [u8]) {
-        match self.selected(port) {
-            None => read_bytes(&self.address.load(Ordering::Relaxed).to_le_bytes(), port, data),
-            Some((0, offset)) => self.bridge.read(offset, data),
-            Some((slot, offset)) => {
-                if let Some(function) = self.functions.get(slot - 1) {
-                    function.read_config(offset, data);
-                }
-            }
+        let Some((devfn, offset)) = self.selected(port) else {
+            return read_bytes(&self.address.load(Ordering::Relaxed).to_le_bytes(), port, data);
+        };
+        if let Some(function) = self.device(devfn) {
+            function.read_config(offset, data);
+        } else if let Some(bridge) = self.bridges.lock().get(&devfn) {
+            bridge.read(offset, data);
         }
     }
 
     fn write(&self, port: u64, data: &[u8]) {
         if let (CONFIG_ADDRESS, Ok(address)) = (port, data.try_into()) {
-            self.address.store(u32::from_le_bytes(address), Ordering::Relaxed);
-        } else if let Some((slot @ 1.., offset)) = self.selected(port)
-            && let Some(function) = self.functions.get(slot - 1)
-        {
+            return self.address.store(u32::from_le_bytes(address), Ordering::Relaxed);
+        }
+        let Some((devfn, offset)) = self.selected(port) else { return };
+        if let Some(function) = self.device(devfn) {
             function.write_config(offset, data);
+        } else if let Some(bridge) = self.bridges.lock().get_mut(&devfn) {
+            bridge.write(offset, data);
         }
     }
 }
@@ -100,19 +109,23 @@ impl BusDevice for PciBus {
 #[derive(serde::Serialize, serde::Deserialize)]
 struct SavedState {
     address: u32,
+    #[serde(default)]
+    bridges: Vec<ByteBuf>,
 }
 
 impl Device for PciBus {
     fn save(&self) -> DeviceState {
-        DeviceState::new(
-            STATE_VERSION,
-            &SavedState { address: self.address.load(Ordering::Relaxed) },
-        )
+        let bridges = self.bridges.lock().values().map(|bridge| bridge.bytes().into()).collect();
+        let address = self.address.load(Ordering::Relaxed);
+        DeviceState::new(STATE_VERSION, &SavedState { address, bridges })
     }
 
     fn restore(&self, state: &DeviceState) -> Result<(), StateError> {
-        let SavedState { address } = state.decode(STATE_VERSION)?;
+        let SavedState { address, bridges } = state.decode(STATE_VERSION)?;
         self.address.store(address, Ordering::Relaxed);
+        for (bridge, saved) in self.bridges.lock().values_mut().zip(bridges) {
+            bridge.write(0, &saved);
+        }
         Ok(())
     }
 }
@@ -127,11 +140,11 @@ pub struct PciWindow {
 
 impl PciWindow {
     /// Returns the function whose BAR contains `offset` into the window, and the offset into the BAR.
-    fn find(&self, offset: u64) -> Option<(&dyn PciFunction, u64)> {
+    fn find(&self, offset: u64) -> Option<(Arc<dyn PciFunction>, u64)> {
         let address = self.start + offset;
-        self.bus.functions.iter().find_map(|function| {
+        self.bus.functions.read().values().find_map(|function| {
             let bar = function.bar_range()?;
-            bar.contains(&address).then(|| (&**function, address - bar.start))
+            bar.contains(&address).then(|| (function.clone(), address - bar.start))
         })
     }
 }

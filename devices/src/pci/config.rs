@@ -10,16 +10,21 @@ const PCI_STD_HEADER_SIZEOF: u8 = 64;
 const CAPABILITY_HEADER_SIZE: usize = 2;
 
 const PCI_VENDOR_ID: usize = 0x00;
-const PCI_COMMAND: usize = 0x04;
+pub(crate) const PCI_COMMAND: usize = 0x04;
 const PCI_STATUS: usize = 0x06;
 const PCI_CLASS_REVISION: usize = 0x08;
 const PCI_BASE_ADDRESS_0: usize = 0x10;
-const PCI_SUBSYSTEM_VENDOR_ID: usize = 0x2c;
+pub(super) const PCI_SUBSYSTEM_VENDOR_ID: usize = 0x2c;
 const PCI_CAPABILITY_LIST: usize = 0x34;
+const PCI_INTERRUPT_LINE: usize = 0x3c;
 
 const PCI_COMMAND_MEMORY: u8 = 0x02;
 const PCI_COMMAND_MASTER: u8 = 0x04;
 const PCI_STATUS_CAP_LIST: u8 = 0x10;
+const PCI_STATUS_INTERRUPT: u8 = 0x08;
+/// `PCI_COMMAND_INTX_DISABLE`, in the register's upper byte.
+const INTX_DISABLE: u8 = 0x04;
+const PIN_INTA: u8 = 1;
 
 /// The registers by which the guest chooses a driver for a function.
 pub(crate) struct Identity {
@@ -61,7 +66,7 @@ impl ConfigSpace {
     }
 
     /// Sets the initial `value` of the register at `offset`, and the mask of its `writable` bits.
-    fn define(&mut self, offset: usize, value: &[u8], writable: &[u8]) {
+    pub(super) fn define(&mut self, offset: usize, value: &[u8], writable: &[u8]) {
         self.bytes[offset..][..value.len()].copy_from_slice(value);
         self.writable[offset..][..writable.len()].copy_from_slice(writable);
     }
@@ -70,6 +75,23 @@ impl ConfigSpace {
     pub(crate) fn add_bar(&mut self, address: u32, size: u32) {
         self.define(PCI_BASE_ADDRESS_0, &address.to_le_bytes(), &size.wrapping_neg().to_le_bytes());
         self.define(PCI_COMMAND, &[0], &[PCI_COMMAND_MEMORY | PCI_COMMAND_MASTER]);
+    }
+
+    /// Gives the function the pin INTA, which is wired to the interrupt `line`.
+    pub(crate) fn add_interrupt_pin(&mut self, line: u8) {
+        self.define(PCI_INTERRUPT_LINE, &[line, PIN_INTA], &[0xff]);
+        self.define(PCI_COMMAND + 1, &[0], &[INTX_DISABLE]);
+    }
+
+    /// Returns whether the guest has forbidden the function to assert its pin.
+    pub(crate) fn is_intx_disabled(&self) -> bool {
+        self.bytes[PCI_COMMAND + 1] & INTX_DISABLE != 0
+    }
+
+    /// Shows in the status register whether the function has an interrupt pending for its pin.
+    pub(crate) fn set_interrupt_status(&mut self, is_pending: bool) {
+        self.bytes[PCI_STATUS] &= !PCI_STATUS_INTERRUPT;
+        self.bytes[PCI_STATUS] |= if is_pending { PCI_STATUS_INTERRUPT } else { 0 };
     }
 
     /// Appends a capability, and returns the offset of its `body`. `writable` is the body's write

@@ -56,10 +56,14 @@ impl Msix {
         self.entries.len()
     }
 
+    pub(crate) fn is_enabled(&self) -> bool {
+        self.control & CONTROL_ENABLE != 0
+    }
+
     /// Raises `vector`, or leaves it pending if it is masked. Does nothing if there is no such
     /// vector, or if MSI-X is disabled.
     pub(crate) fn signal(&mut self, chipset: &dyn Chipset, vector: u16) {
-        if usize::from(vector) < self.entries.len() && self.control & CONTROL_ENABLE != 0 {
+        if usize::from(vector) < self.entries.len() && self.is_enabled() {
             self.pending |= 1 << vector;
             self.deliver_pending(chipset);
         }

@@ -4,16 +4,16 @@ use std::io::{self, Read, Write};
 use std::os::fd::{AsRawFd, RawFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use confine::Role;
 use serde::{Deserialize, Serialize};
 use virtio_bindings::virtio_blk::{
-    VIRTIO_BLK_F_DISCARD, VIRTIO_BLK_F_FLUSH, VIRTIO_BLK_F_RO, VIRTIO_BLK_F_SEG_MAX,
-    VIRTIO_BLK_F_SIZE_MAX, VIRTIO_BLK_F_WRITE_ZEROES, VIRTIO_BLK_ID_BYTES, VIRTIO_BLK_S_IOERR,
-    VIRTIO_BLK_S_OK, VIRTIO_BLK_S_UNSUPP, VIRTIO_BLK_T_DISCARD, VIRTIO_BLK_T_FLUSH,
-    VIRTIO_BLK_T_GET_ID, VIRTIO_BLK_T_IN, VIRTIO_BLK_T_OUT, VIRTIO_BLK_T_WRITE_ZEROES,
-    VIRTIO_BLK_WRITE_ZEROES_FLAG_UNMAP,
+    VIRTIO_BLK_F_DISCARD, VIRTIO_BLK_F_FLUSH, VIRTIO_BLK_F_MQ, VIRTIO_BLK_F_RO,
+    VIRTIO_BLK_F_SEG_MAX, VIRTIO_BLK_F_SIZE_MAX, VIRTIO_BLK_F_WRITE_ZEROES, VIRTIO_BLK_ID_BYTES,
+    VIRTIO_BLK_S_IOERR, VIRTIO_BLK_S_OK, VIRTIO_BLK_S_UNSUPP, VIRTIO_BLK_T_DISCARD,
+    VIRTIO_BLK_T_FLUSH, VIRTIO_BLK_T_GET_ID, VIRTIO_BLK_T_IN, VIRTIO_BLK_T_OUT,
+    VIRTIO_BLK_T_WRITE_ZEROES, VIRTIO_BLK_WRITE_ZEROES_FLAG_UNMAP,
 };
 use virtio_bindings::virtio_ids::VIRTIO_ID_BLOCK;
 
@@ -59,6 +59,7 @@ pub struct Block {
     /// Whether to flush after each request. A driver that declines `VIRTIO_BLK_F_FLUSH` assumes
     /// that every completed write is durable.
     writes_through: bool,
+    queues: u16,
     pool: IoPool,
 }
 
@@ -154,6 +155,7 @@ impl BlockJob {
         let ([kind, _priority], sector): ([u32; 2], u64) =
             guard.with_memory(|| Ok((input.read_obj()?, input.read_obj()?)))?;
         let flush = || guard.retry(false, || disk.flush());
+        let start = Instant::now();
         let status = match kind {
             VIRTIO_BLK_T_IN => self
                 .transfer(sector, output.available_bytes(), |offset, buffer| {
@@ -174,6 +176,13 @@ impl BlockJob {
             }
             _ => Ok(STATUS_UNSUPP),
         }?;
+        let (counters, time) = (&self.backend.counters, start.elapsed());
+        match kind {
+            VIRTIO_BLK_T_IN => counters.lock().reads.add(output.bytes_written(), time),
+            VIRTIO_BLK_T_OUT => counters.lock().writes.add(input.bytes_read() - HEADER_SIZE, time),
+            VIRTIO_BLK_T_FLUSH => counters.lock().flushes.add(0, time),
+            _ => {}
+        }
         if self.writes_through { flush().map(|()| status) } else { Ok(status) }
     }
 
@@ -218,7 +227,15 @@ impl Block {
             offers_flush,
             offers_discard,
             writes_through: false,
+            queues: 1,
         }
+    }
+
+    /// Gives the device this many `queues`, so that vCPUs need not share one and its interrupt.
+    #[must_use]
+    pub fn with_queues(mut self, queues: u16) -> Self {
+        self.queues = queues;
+        self
     }
 }
 
@@ -234,6 +251,7 @@ impl VirtioDevice for Block {
     fn describe(&self) -> Description {
         let mut features = feature_mask(&[VIRTIO_BLK_F_SEG_MAX, VIRTIO_BLK_F_SIZE_MAX]);
         features |= u64::from(self.offers_flush) << VIRTIO_BLK_F_FLUSH;
+        features |= u64::from(self.queues > 1) << VIRTIO_BLK_F_MQ;
         if self.backend.disk().is_read_only() {
             features |= 1 << VIRTIO_BLK_F_RO;
         } else {
@@ -244,7 +262,7 @@ impl VirtioDevice for Block {
             name: "virtio-blk",
             id: VIRTIO_ID_BLOCK,
             features,
-            queues: 1,
+            queues: self.queues,
             role: Role::Client,
         }
     }
@@ -258,13 +276,14 @@ impl VirtioDevice for Block {
             &capacity.to_le_bytes(),
             &MAX_DESCRIPTOR_SIZE.to_le_bytes(), // size_max
             &seg_max.to_le_bytes(),
-            &[0; 20],                                 // geometry to num_queues: not offered
-            &MAX_CLEAR_SECTORS.to_le_bytes(),         // max_discard_sectors
-            &1_u32.to_le_bytes(),                     // max_discard_seg
+            &[0; 18], // geometry to writeback: not offered
+            &self.queues.to_le_bytes(),
+            &MAX_CLEAR_SECTORS.to_le_bytes(), // max_discard_sectors
+            &1_u32.to_le_bytes(),             // max_discard_seg
             &DISCARD_ALIGNMENT_SECTORS.to_le_bytes(), // discard_sector_alignment
-            &MAX_CLEAR_SECTORS.to_le_bytes(),         // max_write_zeroes_sectors
-            &1_u32.to_le_bytes(),                     // max_write_zeroes_seg
-            &[1, 0, 0, 0],                            // write_zeroes_may_unmap, and padding
+            &MAX_CLEAR_SECTORS.to_le_bytes(), // max_write_zeroes_sectors
+            &1_u32.to_le_bytes(),             // max_write_zeroes_seg
+            &[1, 0, 0, 0],                    // write_zeroes_may_unmap, and padding
         ];
         fields.concat()
     }

@@ -4,11 +4,11 @@ use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use parking_lot::RwLock;
+use parking_lot::{Mutex, RwLock};
 
 use super::background_call::BackgroundCall;
 use super::in_flight::InFlight;
-use crate::{Disk, HostError, Kick, RateLimit, RateLimiter};
+use crate::{BlockCounters, Disk, HostError, Kick, RateLimit, RateLimiter};
 
 /// The replaceable disk behind a [`Block`](crate::Block), with its rate limit and its requests in
 /// flight. The device and the VMM share it.
@@ -18,6 +18,8 @@ pub struct BlockBackend {
     pub limiter: RateLimiter,
     /// The requests that are under way.
     pub in_flight: Arc<InFlight>,
+    /// The requests that have succeeded.
+    pub counters: Mutex<BlockCounters>,
     /// Whether the disk has been replaced, and the guest has yet to be told.
     pub(super) has_changed: AtomicBool,
     /// Whether an I/O error has been logged as a warning. A guest could cause any number of them.
@@ -38,6 +40,7 @@ impl BlockBackend {
             disk: Arc::new(disk).into(),
             limiter: RateLimiter::new(limit)?,
             in_flight: InFlight::new(on_stall),
+            counters: Mutex::default(),
             has_changed: false.into(),
             has_logged_failure: false.into(),
             kick: Kick::new()?,

@@ -56,6 +56,8 @@ pub(super) struct VirtioCore {
     status: u8,
     config: DeviceConfig,
     pub(super) queues: Vec<Queue>,
+    /// The queue with which the next round starts, so that a busy one starves no other.
+    first_queue: usize,
     /// Whether a failure has been logged. A guest could have any number of them.
     has_logged_failure: bool,
 }
@@ -108,6 +110,7 @@ impl VirtioCore {
             status: 0,
             config: DeviceConfig::default(),
             queues,
+            first_queue: 0,
             has_logged_failure: false,
         }
     }
@@ -208,20 +211,24 @@ impl VirtioCore {
     /// another round should follow at once.
     pub(super) fn run_round(&mut self, mut interrupt: impl FnMut(Interrupt)) -> bool {
         let is_running = self.is_running();
+        // The device itself serves the queues from this one on.
+        let mut own = 0;
         if let Some(vhost) = self.device.active_vhost()
             && is_running
         {
+            own = vhost.queues();
             let result = vhost.relay(self.driver_features, &self.queues, |queue| {
                 interrupt(Interrupt::UsedBuffers(queue))
             });
             self.stop_on_error(result.map_err(DeviceError::from), &mut interrupt);
-            return false;
+        } else {
+            // A back end that is no longer wanted gives the queues back.
+            self.stop_vhost(&mut interrupt);
         }
-        // A back end that is no longer wanted gives the queues back.
-        self.stop_vhost(&mut interrupt);
         self.complete_pending(false, &mut interrupt);
-        let mut more = false;
-        for index in 0..self.queues.len() {
+        let (mut more, first) = (false, self.first_queue);
+        self.first_queue = (first + 1) % self.queues.len();
+        for index in (first..self.queues.len()).chain(0..first).filter(|index| *index >= own) {
             if self.is_running() && self.queues[index].ready() {
                 let result =
                     self.serve_queue(index, &mut interrupt).map(|unfinished| more |= unfinished);

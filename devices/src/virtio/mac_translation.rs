@@ -4,7 +4,7 @@
 //! device translates, so that the network sees the new address and the guest its old one. The
 //! address is also in the messages by which neighbours learn it.
 
-use crate::Tap;
+use crate::host::VNET_HEADER_SIZE;
 
 type Mac = [u8; 6];
 
@@ -36,7 +36,7 @@ const NEEDS_CHECKSUM: u8 = 1;
 
 /// Returns the source address of `frame`, which starts with a virtio-net header.
 pub(super) fn source(frame: &[u8]) -> Option<&Mac> {
-    frame.get(Tap::VNET_HEADER_SIZE + SOURCE..)?.first_chunk()
+    frame.get(VNET_HEADER_SIZE + SOURCE..)?.first_chunk()
 }
 
 /// Puts `new` at `offset` if `old` is there, and returns whether it was.
@@ -75,7 +75,7 @@ fn translate_discovery(packet: &mut [u8], has_checksum: bool, old: Mac, new: Mac
 
 /// Replaces `old` with `new` in `frame`, which starts with a virtio-net header.
 pub(super) fn translate(frame: &mut [u8], old: Mac, new: Mac) {
-    let Some((header, frame)) = frame.split_at_mut_checked(Tap::VNET_HEADER_SIZE) else { return };
+    let Some((header, frame)) = frame.split_at_mut_checked(VNET_HEADER_SIZE) else { return };
     replace(frame, DESTINATION, old, new);
     replace(frame, SOURCE, old, new);
     let is_tagged = frame.get(ETHER_TYPE..).is_some_and(|rest| rest.starts_with(&ETH_P_8021Q));
@@ -97,7 +97,7 @@ pub(super) fn translate(frame: &mut [u8], old: Mac, new: Mac) {
 /// which is `mac`. Returns false if the frame is for `driver_mac`: that is the address of the clone's
 /// parent, but the guest would take the frame for its own.
 pub(super) fn translate_received(frame: &mut [u8], mac: Mac, driver_mac: Mac) -> bool {
-    let destination = frame.get(Tap::VNET_HEADER_SIZE + DESTINATION..);
+    let destination = frame.get(VNET_HEADER_SIZE + DESTINATION..);
     let is_for_parent = destination.is_some_and(|bytes| bytes.starts_with(&driver_mac));
     translate(frame, mac, driver_mac);
     !is_for_parent
@@ -112,7 +112,7 @@ mod tests {
     const PEER: Mac = [2; 6];
 
     fn frame(source: Mac, tag: &[u8], ether_type: [u8; 2], packet: &[u8]) -> Vec<u8> {
-        [&[0; Tap::VNET_HEADER_SIZE][..], &PEER, &source, tag, &ether_type, packet].concat()
+        [&[0; VNET_HEADER_SIZE][..], &PEER, &source, tag, &ether_type, packet].concat()
     }
 
     fn arp_reply(sender: Mac, tag: &[u8]) -> Vec<u8> {
@@ -148,7 +148,7 @@ mod tests {
 
     #[test]
     fn a_clone_receives_its_own_frames_and_not_its_parent_s() {
-        let to = |mac: Mac| [&[0; Tap::VNET_HEADER_SIZE][..], &mac, &PEER, &[8, 0]].concat();
+        let to = |mac: Mac| [&[0; VNET_HEADER_SIZE][..], &mac, &PEER, &[8, 0]].concat();
         let mut own = to(NEW);
         assert!(translate_received(&mut own, NEW, OLD) && own == to(OLD));
         assert!(translate_received(&mut to([0xff; 6]), NEW, OLD));

@@ -9,12 +9,13 @@
 //! | `core` | The status, features and queues that every device has |
 //! | `device`, `request`, `features` | The trait that each type of device implements, and its vocabulary |
 //! | `block`, `net`, `entropy`, `vsock`, `vhost_user` | The types of device |
-//! | `block_backend`, `in_flight`, `io_pool`, `background_call` | A block device's disk, and its I/O on other threads |
+//! | `block_backend`, `block_counters`, `in_flight`, `io_pool`, `background_call` | A block device's disk, and its I/O on other threads |
 //! | `vhost`, `vhost_net` | Handing the queues to the kernel or to another process |
 
 mod background_call;
 mod block;
 mod block_backend;
+mod block_counters;
 mod core;
 mod device;
 mod entropy;
@@ -39,6 +40,7 @@ mod vsock;
 pub use background_call::BackgroundCall;
 pub use block::Block;
 pub use block_backend::BlockBackend;
+pub use block_counters::{BlockCounters, RequestCounters};
 pub use confine::Role;
 pub use device::{Description, VirtioDevice};
 pub use entropy::Entropy;

@@ -1,15 +1,18 @@
-//! virtio-net on a tap. Frames go through vhost-net where the host has it, unless there is a rate
-//! limit, they are held for a checkpoint, or their MAC address must be translated.
+//! virtio-net. Frames go through vhost-net where the host has it and the link is a tap, unless the
+//! device must see them: for a rate limit, a checkpoint, a clone's MAC address or the metadata service.
 
 use std::io::{self, Read, Write};
 use std::os::fd::{AsRawFd, RawFd};
 use std::sync::Arc;
 
 use confine::Role;
+use serde::{Deserialize, Serialize};
 use virtio_bindings::virtio_ids::VIRTIO_ID_NET;
 use virtio_bindings::virtio_net::{
-    VIRTIO_NET_F_CSUM, VIRTIO_NET_F_GUEST_CSUM, VIRTIO_NET_F_GUEST_TSO4, VIRTIO_NET_F_GUEST_TSO6,
-    VIRTIO_NET_F_HOST_TSO4, VIRTIO_NET_F_HOST_TSO6, VIRTIO_NET_F_MAC, VIRTIO_NET_F_MTU,
+    VIRTIO_NET_CTRL_MQ, VIRTIO_NET_CTRL_MQ_VQ_PAIRS_SET, VIRTIO_NET_ERR, VIRTIO_NET_F_CSUM,
+    VIRTIO_NET_F_CTRL_VQ, VIRTIO_NET_F_GUEST_CSUM, VIRTIO_NET_F_GUEST_TSO4,
+    VIRTIO_NET_F_GUEST_TSO6, VIRTIO_NET_F_HOST_TSO4, VIRTIO_NET_F_HOST_TSO6, VIRTIO_NET_F_MAC,
+    VIRTIO_NET_F_MQ, VIRTIO_NET_F_MTU, VIRTIO_NET_OK,
 };
 
 use super::device::{Description, VirtioDevice};
@@ -18,16 +21,17 @@ use super::mac_translation;
 use super::request::{Reader, Request, Served, Writer};
 use super::vhost::Vhost;
 use super::vhost_net::VhostNet;
-use crate::{DeviceState, Memory, PacketBuffer, RateLimiter, StateError, Tap};
+use crate::host::VNET_HEADER_SIZE;
+use crate::{DeviceState, Memory, Mmds, NetLink, PacketBuffer, RateLimiter, StateError};
 
 const STATE_VERSION: u32 = 1;
 
-/// The index of the receive queue. The transmit queue follows it.
+/// The index of the receive queue within each pair of queues. The transmit queue follows it.
 const RX_QUEUE: usize = 0;
 /// The size of an Ethernet header with a VLAN tag.
 const VLAN_ETH_HLEN: usize = 18;
 const MAX_IP_PACKET_SIZE: usize = 65535;
-const MAX_FRAME_SIZE: usize = Tap::VNET_HEADER_SIZE + VLAN_ETH_HLEN + MAX_IP_PACKET_SIZE;
+const MAX_FRAME_SIZE: usize = VNET_HEADER_SIZE + VLAN_ETH_HLEN + MAX_IP_PACKET_SIZE;
 
 /// The receive offloads: each one's virtio feature, and the tap's flag for it.
 const OFFLOADS: [(u32, u32); 3] = [
@@ -39,7 +43,14 @@ const OFFLOADS: [(u32, u32); 3] = [
 /// A virtio-net device.
 pub struct Net {
     vhost: Option<Vhost>,
-    tap: Arc<Tap>,
+    link: Arc<NetLink>,
+    /// The number of pairs of queues, which is the link's number of queues.
+    pairs: u16,
+    /// How many of them the driver uses.
+    active_pairs: u16,
+    /// The index of the control queue, if the driver has one.
+    control_queue: Option<usize>,
+    mmds: Option<Mmds>,
     output: Arc<PacketBuffer>,
     mac: [u8; 6],
     /// The address that the driver has read. In a clone it is that of the original's NIC.
@@ -52,7 +63,7 @@ pub struct Net {
 }
 
 impl Net {
-    /// Creates a NIC with the address `mac`, on the tap of `output`. `limiters` are for receiving and
+    /// Creates a NIC with the address `mac`, on the link of `output`. `limiters` are for receiving and
     /// for transmitting, in that order.
     pub fn new(
         output: Arc<PacketBuffer>,
@@ -60,24 +71,74 @@ impl Net {
         mtu: Option<u16>,
         limiters: Arc<[RateLimiter; 2]>,
     ) -> Self {
-        let (tap, buffer) = (output.tap.clone(), vec![0; MAX_FRAME_SIZE]);
-        Self { vhost: None, tap, output, mac, driver_mac: mac, mtu, limiters, buffer }
+        let link = output.link.clone();
+        Self {
+            vhost: None,
+            pairs: link.descriptors().len().try_into().expect("a link has few queues"),
+            link,
+            active_pairs: 1,
+            control_queue: None,
+            mmds: None,
+            output,
+            mac,
+            driver_mac: mac,
+            mtu,
+            limiters,
+            buffer: vec![0; MAX_FRAME_SIZE],
+        }
+    }
+
+    /// Makes the NIC answer the guest's frames for `mmds` itself.
+    pub fn serve_metadata(&mut self, mmds: Mmds) {
+        self.mmds = Some(mmds);
     }
 
     /// Opens vhost-net, so that the kernel moves the frames. The guest sees the same device either
     /// way. If this fails, the device still works without vhost-net.
     pub fn use_vhost(&mut self, memory: &Memory) -> io::Result<()> {
-        self.vhost = Some(VhostNet::open(self.tap.clone(), memory)?);
+        let tap = self.link.tap().ok_or(io::Error::other("the NIC is not on a tap"))?;
+        self.vhost = Some(VhostNet::open(&tap.0, memory)?);
         Ok(())
     }
 
-    /// Copies the tap's next frame to the guest, and returns its size. Fails with `WouldBlock` if
+    fn set_active_pairs(&mut self, pairs: u16) {
+        self.active_pairs = pairs;
+        if let Some(tap) = self.link.tap() {
+            tap.set_active_queues(pairs.into());
+        }
+    }
+
+    /// Serves a command from the control queue. The only one sets the number of pairs in use.
+    fn control(&mut self, request: &Request) -> io::Result<Served> {
+        let mut command = [0; 4];
+        let is_whole = request.reader()?.read_exact(&mut command).is_ok();
+        let (kind, pairs) =
+            ([command[0], command[1]].map(u32::from), u16::from_le_bytes([command[2], command[3]]));
+        let is_valid = is_whole
+            && kind == [VIRTIO_NET_CTRL_MQ, VIRTIO_NET_CTRL_MQ_VQ_PAIRS_SET]
+            && (1..=self.pairs).contains(&pairs);
+        if is_valid {
+            self.set_active_pairs(pairs);
+        }
+        let status = if is_valid { VIRTIO_NET_OK } else { VIRTIO_NET_ERR };
+        request.writer()?.write(&status.to_le_bytes()[..1]).map(Served::Complete)
+    }
+
+    /// Copies the next frame for `pair` to the guest, and returns its size. Fails with `WouldBlock` if
     /// there is none.
-    fn receive(&mut self, mut output: Writer) -> io::Result<usize> {
-        let size = self.tap.receive(&mut self.buffer).map_err(|_| io::ErrorKind::WouldBlock)?;
+    fn receive(&mut self, pair: usize, mut output: Writer) -> io::Result<usize> {
+        let size = match self.mmds.as_mut().filter(|_| pair == 0).and_then(Mmds::next_frame) {
+            Some(frame) => {
+                self.buffer[..VNET_HEADER_SIZE].fill(0);
+                self.buffer[VNET_HEADER_SIZE..][..frame.len()].copy_from_slice(&frame);
+                VNET_HEADER_SIZE + frame.len()
+            }
+            None => {
+                self.link.receive(pair, &mut self.buffer).map_err(|_| io::ErrorKind::WouldBlock)?
+            }
+        };
         // Sets `num_buffers`, the header's last field, which the tap leaves alone.
-        self.buffer[Tap::VNET_HEADER_SIZE - 2..Tap::VNET_HEADER_SIZE]
-            .copy_from_slice(&1_u16.to_le_bytes());
+        self.buffer[VNET_HEADER_SIZE - 2..VNET_HEADER_SIZE].copy_from_slice(&1_u16.to_le_bytes());
         let frame = &mut self.buffer[..size.min(MAX_FRAME_SIZE)];
         if self.driver_mac != self.mac
             && !mac_translation::translate_received(frame, self.mac, self.driver_mac)
@@ -103,7 +164,10 @@ impl Net {
             }
             mac_translation::translate(frame, self.driver_mac, self.mac);
         }
-        self.output.send(frame);
+        let ethernet = frame.get(VNET_HEADER_SIZE..).unwrap_or_default();
+        if !self.mmds.as_mut().is_some_and(|mmds| mmds.intercept(ethernet)) {
+            self.output.send(frame);
+        }
         Ok(frame.len())
     }
 }
@@ -113,40 +177,51 @@ impl VirtioDevice for Net {
         let tx_offloads = [VIRTIO_NET_F_CSUM, VIRTIO_NET_F_HOST_TSO4, VIRTIO_NET_F_HOST_TSO6];
         let rx_offloads = OFFLOADS.map(|(feature, _)| feature);
         let mtu = u64::from(self.mtu.is_some()) << VIRTIO_NET_F_MTU;
-        let features = feature_mask(&tx_offloads)
-            | feature_mask(&rx_offloads)
-            | feature_mask(&[VIRTIO_NET_F_MAC])
-            | mtu;
+        let mut features = feature_mask(&[VIRTIO_NET_F_MAC]) | mtu;
+        if self.link.tap().is_some() {
+            features |= feature_mask(&tx_offloads) | feature_mask(&rx_offloads);
+        }
+        if self.pairs > 1 {
+            features |= feature_mask(&[VIRTIO_NET_F_CTRL_VQ, VIRTIO_NET_F_MQ]);
+        }
         Description {
             name: "virtio-net",
             id: VIRTIO_ID_NET,
             features,
-            queues: 2,
+            queues: 2 * self.pairs + u16::from(self.pairs > 1),
             role: Role::Device,
         }
     }
 
     fn config(&self) -> Vec<u8> {
-        // `struct virtio_net_config`: mac, then status and max_virtqueue_pairs (not offered), then mtu.
-        [&self.mac[..], &[0; 4], &self.mtu.unwrap_or(0).to_le_bytes()].concat()
+        // `struct virtio_net_config`: mac, status (not offered), max_virtqueue_pairs and mtu.
+        let [pairs, mtu] = [self.pairs, self.mtu.unwrap_or(0)].map(u16::to_le_bytes);
+        [&self.mac[..], &[0; 2], &pairs, &mtu].concat()
     }
 
     fn activate(&mut self, features: u64) {
+        // The control queue follows the last pair that the driver knows of.
+        let known_pairs = if has_feature(features, VIRTIO_NET_F_MQ) { self.pairs } else { 1 };
+        self.control_queue =
+            has_feature(features, VIRTIO_NET_F_CTRL_VQ).then_some(2 * usize::from(known_pairs));
         let accepted = OFFLOADS.iter().filter(|(feature, _)| has_feature(features, *feature));
-        if let Err(error) = self.tap.set_offloads(accepted.map(|(_, flag)| flag).sum()) {
+        let flags = accepted.map(|(_, flag)| flag).sum();
+        if let Some(Err(error)) = self.link.tap().map(|tap| tap.set_offloads(flags)) {
             log::warn!("the tap refuses the offloads that the guest chose: {error}");
         }
     }
 
     fn deactivate(&mut self) {
         self.driver_mac = self.mac;
+        self.set_active_pairs(1);
     }
 
     fn event_sources(&self) -> Vec<RawFd> {
         let timers = self.limiters.iter().map(AsRawFd::as_raw_fd);
         timers
             .chain(self.vhost.iter().flat_map(Vhost::event_sources))
-            .chain([self.tap.as_raw_fd(), self.output.kick.as_raw_fd()])
+            .chain(self.link.descriptors())
+            .chain([self.output.kick.as_raw_fd()])
             .collect()
     }
 
@@ -157,27 +232,46 @@ impl VirtioDevice for Net {
     fn active_vhost(&mut self) -> Option<&mut Vhost> {
         let needs_frames = self.limiters.iter().any(RateLimiter::is_active)
             || self.output.is_holding()
-            || self.driver_mac != self.mac;
+            || self.driver_mac != self.mac
+            || self.mmds.is_some()
+            || self.control_queue.is_some_and(|queue| queue < 2 * usize::from(self.pairs));
         self.vhost.as_mut().filter(|_| !needs_frames)
     }
 
     fn serve(&mut self, queue: usize, request: Request) -> io::Result<Served> {
-        self.limiters[queue].admit()?;
-        let size = if queue == RX_QUEUE {
-            self.receive(request.writer()?)
+        let (pair, direction) = (queue / 2, queue % 2);
+        if Some(queue) == self.control_queue || pair >= self.pairs.into() {
+            return self.control(&request);
+        }
+        self.limiters[direction].admit()?;
+        let size = if direction == RX_QUEUE {
+            self.receive(pair, request.writer()?)
         } else {
             self.transmit(request.reader()?)
         }?;
-        self.limiters[queue].charge(size.saturating_sub(Tap::VNET_HEADER_SIZE));
-        Ok(Served::Complete(if queue == RX_QUEUE { size } else { 0 }))
+        self.limiters[direction].charge(size.saturating_sub(VNET_HEADER_SIZE));
+        Ok(Served::Complete(if direction == RX_QUEUE { size } else { 0 }))
+    }
+
+    fn has_more(&mut self) -> bool {
+        self.mmds.as_mut().is_some_and(Mmds::take_has_replied)
     }
 
     fn save(&self) -> Option<DeviceState> {
-        Some(DeviceState::new(STATE_VERSION, &self.driver_mac))
+        let Self { driver_mac, active_pairs, .. } = *self;
+        Some(DeviceState::new(STATE_VERSION, &SavedState { driver_mac, active_pairs }))
     }
 
     fn restore(&mut self, state: &DeviceState) -> Result<(), StateError> {
-        self.driver_mac = state.decode(STATE_VERSION)?;
+        let SavedState { driver_mac, active_pairs } = state.decode(STATE_VERSION)?;
+        self.driver_mac = driver_mac;
+        self.set_active_pairs(active_pairs);
         Ok(())
     }
+}
+
+#[derive(Serialize, Deserialize)]
+struct SavedState {
+    driver_mac: [u8; 6],
+    active_pairs: u16,
 }

@@ -7,17 +7,17 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use crate::{Kick, Tap};
+use crate::{Kick, NetLink};
 
 /// While this many bytes are held, the guest's further frames stay in its transmit queue.
 const MAX_HELD_BYTES: usize = 4 << 20;
 /// What a frame counts for besides its bytes, so that small ones are limited too.
 const FRAME_OVERHEAD: usize = 64;
 
-/// The way from a [`Net`](crate::Net) device to its tap. It passes frames on at once, unless it has
+/// The way from a [`Net`](crate::Net) device to its link. It passes frames on at once, unless it has
 /// been told to hold them.
 pub struct PacketBuffer {
-    pub(super) tap: Arc<Tap>,
+    pub(super) link: Arc<NetLink>,
     state: Mutex<State>,
     /// Wakes the device's thread.
     pub(super) kick: Kick,
@@ -39,8 +39,8 @@ pub struct PacketMark(u64);
 
 impl PacketBuffer {
     /// Returns a buffer that holds nothing back yet.
-    pub fn new(tap: Arc<Tap>) -> io::Result<Self> {
-        Ok(Self { tap, state: Mutex::default(), kick: Kick::new()? })
+    pub fn new(link: Arc<NetLink>) -> io::Result<Self> {
+        Ok(Self { link, state: Mutex::default(), kick: Kick::new()? })
     }
 
     /// Holds all frames from the device's next pause on, and maybe earlier ones. `on_held` is called
@@ -79,7 +79,7 @@ impl PacketBuffer {
         {
             state.released += 1;
             state.bytes -= frame.len() + FRAME_OVERHEAD;
-            self.tap.send(&frame);
+            self.link.send(&frame);
         }
     }
 
@@ -110,7 +110,7 @@ impl PacketBuffer {
     /// Sends or holds one frame.
     pub fn send(&self, frame: &[u8]) {
         let state = &mut *self.state.lock();
-        let Some(on_held) = &state.on_held else { return self.tap.send(frame) };
+        let Some(on_held) = &state.on_held else { return self.link.send(frame) };
         state.bytes += frame.len() + FRAME_OVERHEAD;
         state.frames.push_back(frame.to_vec());
         on_held();
@@ -127,7 +127,7 @@ mod tests {
     fn only_the_frames_before_a_mark_are_released_and_all_keep_their_order() {
         let (tap, wire) = UnixDatagram::pair().unwrap();
         wire.set_nonblocking(true).unwrap();
-        let buffer = PacketBuffer::new(Tap::fake(tap).into()).unwrap();
+        let buffer = PacketBuffer::new(NetLink::fake(vec![tap]).into()).unwrap();
         let on_wire = || {
             let mut frame = [0];
             Vec::from_iter(std::iter::from_fn(|| wire.recv(&mut frame).ok().map(|_| frame[0])))

@@ -16,7 +16,7 @@ use super::features::feature_word;
 use crate::bus::read_bytes;
 use crate::pci::{ConfigSpace, Identity, Msix};
 use crate::worker::{Kick, Worker};
-use crate::{BusDevice, Chipset, Device, DeviceState, Memory, PciFunction, StateError};
+use crate::{BusDevice, Chipset, Device, DeviceState, IntxPin, Memory, PciFunction, StateError};
 
 const STATE_VERSION: u32 = 1;
 
@@ -38,6 +38,10 @@ const VIRTIO_PCI_CAP_NOTIFY_CFG: u8 = 2;
 const VIRTIO_PCI_CAP_ISR_CFG: u8 = 3;
 const VIRTIO_PCI_CAP_DEVICE_CFG: u8 = 4;
 
+// The bits of the ISR status, which tell the cause of an INTx interrupt.
+const ISR_QUEUE: u8 = 1;
+const ISR_CONFIG: u8 = 2;
+
 const VIRTIO_MSI_NO_VECTOR: u16 = 0xffff;
 /// The distance from the low half of a queue's address to its high half.
 const HIGH_HALF: u64 = 4;
@@ -45,7 +49,7 @@ const HIGH_HALF: u64 = 4;
 // The layout of BAR 0, which has a page for each structure.
 const PAGE_SIZE: u32 = 0x1000;
 pub(super) const COMMON_CFG: u32 = 0;
-const ISR_CFG: u32 = PAGE_SIZE;
+pub(super) const ISR_CFG: u32 = PAGE_SIZE;
 pub(super) const DEVICE_CFG: u32 = 2 * PAGE_SIZE;
 pub(super) const NOTIFY_CFG: u32 = 3 * PAGE_SIZE;
 pub(super) const MSIX_TABLE: u32 = 4 * PAGE_SIZE;
@@ -94,22 +98,48 @@ struct Transport {
     registers: Registers,
 }
 
-/// The state that vCPUs share with the device's thread. `transport` is locked before `msix`.
+/// The state of both kinds of interrupt. INTx is used while MSI-X is disabled.
+struct Interrupts {
+    msix: Msix,
+    pin: IntxPin,
+    isr: u8,
+    is_intx_disabled: bool,
+}
+
+impl Interrupts {
+    fn update_pin(&self) {
+        self.pin.set(self.isr != 0 && !self.is_intx_disabled && !self.msix.is_enabled());
+    }
+
+    /// Returns the ISR status and clears it, which ends the interrupt.
+    fn acknowledge(&mut self) -> u8 {
+        let isr = std::mem::take(&mut self.isr);
+        self.update_pin();
+        isr
+    }
+}
+
+/// The state that vCPUs share with the device's thread. `transport` is locked before `interrupts`.
 struct Shared {
     chipset: Arc<dyn Chipset>,
     transport: Mutex<Transport>,
-    msix: Mutex<Msix>,
+    interrupts: Mutex<Interrupts>,
     kick: Kick,
 }
 
 impl Shared {
-    /// Raises the MSI-X vector that the driver has assigned to `interrupt`.
+    /// Raises the MSI-X vector that the driver has assigned to `interrupt`, or else asserts the pin.
     fn send_interrupt(&self, registers: &Registers, interrupt: Interrupt) {
-        let vector = match interrupt {
-            Interrupt::UsedBuffers(queue) => registers.queue_vectors[queue],
-            Interrupt::ConfigChanged => registers.config_vector,
+        let (vector, cause) = match interrupt {
+            Interrupt::UsedBuffers(queue) => (registers.queue_vectors[queue], ISR_QUEUE),
+            Interrupt::ConfigChanged => (registers.config_vector, ISR_CONFIG),
         };
-        self.msix.lock().signal(&*self.chipset, vector);
+        let mut interrupts = self.interrupts.lock();
+        if interrupts.msix.is_enabled() {
+            return interrupts.msix.signal(&*self.chipset, vector);
+        }
+        interrupts.isr |= cause;
+        interrupts.update_pin();
     }
 
     /// Runs one round on the device's thread, and schedules another if work is left.
@@ -167,6 +197,7 @@ impl Shared {
             common::DEVICE_STATUS => {
                 if bytes[0] == 0 {
                     *registers = Registers::new(core.queues.len());
+                    self.interrupts.lock().acknowledge();
                 }
                 core.set_status(bytes[0]);
                 self.kick.send();
@@ -210,6 +241,7 @@ impl VirtioPci {
     pub fn new(
         device: Box<dyn VirtioDevice>,
         address: u32,
+        pin: IntxPin,
         memory: Memory,
         chipset: Arc<dyn Chipset>,
     ) -> io::Result<Self> {
@@ -217,6 +249,7 @@ impl VirtioPci {
         let sources = device.event_sources();
         let kick = Kick::new()?;
         let mut config = Self::config_space(&description, address);
+        config.add_interrupt_pin(pin.line());
         let vectors = description.queues + 1;
         let msix_control = Msix::add_capability(&mut config, vectors, MSIX_TABLE, MSIX_PBA);
         let transport = Mutex::new(Transport {
@@ -226,7 +259,13 @@ impl VirtioPci {
         let shared = Arc::new(Shared {
             chipset,
             transport,
-            msix: Msix::new(vectors).into(),
+            interrupts: Interrupts {
+                msix: Msix::new(vectors),
+                pin,
+                isr: 0,
+                is_intx_disabled: false,
+            }
+            .into(),
             kick: kick.clone(),
         });
         let worker_shared = shared.clone();
@@ -234,6 +273,11 @@ impl VirtioPci {
             worker_shared.run_round()
         })?;
         Ok(Self { shared, config: config.into(), msix_control, worker })
+    }
+
+    /// Turns the BAR off, so that KVM no longer has the device's doorbell.
+    pub fn disable(&self) {
+        self.write_config(crate::pci::PCI_COMMAND as u64, &[0]);
     }
 
     /// Builds the configuration space, with a capability for each of virtio's structures.
@@ -284,8 +328,11 @@ impl BusDevice for VirtioPci {
         match split_offset(offset) {
             (COMMON_CFG, offset) => self.shared.read_common(offset, data),
             (DEVICE_CFG, offset) => self.shared.transport.lock().core.read_config(offset, data),
-            (MSIX_TABLE, offset) => self.shared.msix.lock().read_table(offset, data),
-            (MSIX_PBA, offset) => self.shared.msix.lock().read_pba(offset, data),
+            (ISR_CFG, offset @ 0) => {
+                read_bytes(&[self.shared.interrupts.lock().acknowledge()], offset, data)
+            }
+            (MSIX_TABLE, offset) => self.shared.interrupts.lock().msix.read_table(offset, data),
+            (MSIX_PBA, offset) => self.shared.interrupts.lock().msix.read_pba(offset, data),
             _ => {}
         }
     }
@@ -301,7 +348,7 @@ impl BusDevice for VirtioPci {
             (DEVICE_CFG, offset) => self.shared.transport.lock().core.write_config(offset, data),
             (NOTIFY_CFG, _) => self.worker.kick(),
             (MSIX_TABLE, offset) => {
-                self.shared.msix.lock().write_table(&*self.shared.chipset, offset, data)
+                self.shared.interrupts.lock().msix.write_table(&*self.shared.chipset, offset, data)
             }
             _ => {}
         }
@@ -310,11 +357,13 @@ impl BusDevice for VirtioPci {
 
 impl PciFunction for VirtioPci {
     fn read_config(&self, offset: u64, data: &mut [u8]) {
-        self.config.lock().read(offset, data);
+        let mut config = self.config.lock();
+        config.set_interrupt_status(self.shared.interrupts.lock().isr != 0);
+        config.read(offset, data);
     }
 
     fn write_config(&self, offset: u64, data: &[u8]) {
-        let Shared { chipset, msix, kick, .. } = &*self.shared;
+        let Shared { chipset, interrupts, kick, .. } = &*self.shared;
         let mut config = self.config.lock();
         let before = config.bar_range();
         config.write(offset, data);
@@ -333,7 +382,10 @@ impl PciFunction for VirtioPci {
         }
         let mut control = [0];
         config.read(self.msix_control, &mut control);
-        msix.lock().set_control(&**chipset, control[0]);
+        let mut interrupts = interrupts.lock();
+        interrupts.msix.set_control(&**chipset, control[0]);
+        interrupts.is_intx_disabled = config.is_intx_disabled();
+        interrupts.update_pin();
     }
 
     fn bar_range(&self) -> Option<Range<u64>> {
@@ -346,6 +398,8 @@ struct SavedState {
     #[serde(with = "serde_bytes")]
     config: Vec<u8>,
     msix: Msix,
+    #[serde(default)]
+    isr: u8,
     registers: Registers,
     queues: SavedCore,
 }
@@ -364,10 +418,11 @@ impl Device for VirtioPci {
     fn save(&self) -> DeviceState {
         let config = self.config.lock().bytes();
         let Transport { core, registers } = &*self.shared.transport.lock();
-        let msix = self.shared.msix.lock().clone();
+        let Interrupts { msix, isr, .. } = &*self.shared.interrupts.lock();
+        let (msix, isr) = (msix.clone(), *isr);
         DeviceState::new(
             STATE_VERSION,
-            &SavedState { config, msix, registers: registers.clone(), queues: core.save() },
+            &SavedState { config, msix, isr, registers: registers.clone(), queues: core.save() },
         )
     }
 
@@ -383,7 +438,9 @@ impl Device for VirtioPci {
         transport.core.restore(saved.queues)?;
         transport.registers = saved.registers;
         drop(transport);
-        *self.shared.msix.lock() = saved.msix;
+        let mut interrupts = self.shared.interrupts.lock();
+        (interrupts.msix, interrupts.isr) = (saved.msix, saved.isr);
+        drop(interrupts);
         self.write_config(0, &saved.config);
         Ok(())
     }

@@ -15,11 +15,11 @@ use vm_memory::bitmap::Bitmap;
 use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryRegion};
 
 use super::core::{DRIVER_OK, FEATURES_OK, NEEDS_RESET, QUEUE_SIZE, VirtioCore};
-use super::pci::{DEVICE_CFG, MSIX_TABLE, NOTIFY_CFG, common};
+use super::pci::{DEVICE_CFG, ISR_CFG, MSIX_TABLE, NOTIFY_CFG, common};
 use super::*;
 use crate::host::Call;
 use crate::testing::{FakeChipset, eventually, read};
-use crate::{BusDevice, Device, DeviceState, Disk, Memory, PciFunction, RateLimit};
+use crate::{BusDevice, Device, DeviceState, Disk, IntxLines, Memory, PciFunction, RateLimit};
 
 const RAM_SIZE: u32 = 128 << 20;
 const BAR: u32 = 0xc000_0000;
@@ -64,7 +64,16 @@ struct Driver {
 
 impl Driver {
     fn plug(block: Block, memory: &Memory, chipset: Arc<FakeChipset>) -> Arc<VirtioPci> {
-        Arc::new(VirtioPci::new(Box::new(block), BAR, memory.clone(), chipset).unwrap())
+        Arc::new(
+            VirtioPci::new(
+                Box::new(block),
+                BAR,
+                IntxLines::new(chipset.clone()).pin(1),
+                memory.clone(),
+                chipset,
+            )
+            .unwrap(),
+        )
     }
 
     fn new() -> Self {
@@ -119,6 +128,23 @@ impl Driver {
         self.device.resume();
         self.memory.read_obj::<u8>(GuestAddress(STATUS)).unwrap().into()
     }
+}
+
+#[test]
+fn without_msi_x_the_pin_is_asserted_until_the_cause_is_read_also_after_a_restore() {
+    let (mut driver, chipset) = (Driver::new(), FakeChipset::new());
+    driver.device.write_config(MSIX_CONTROL, &[0]);
+    driver.submit(VIRTIO_BLK_T_IN, 0, DATA, 512);
+    driver.wait_for_status();
+    driver.device.pause();
+    let restored =
+        Driver::plug(block(&NamedTempFile::new().unwrap()), &driver.memory, chipset.clone());
+    restored.restore(&driver.device.save()).unwrap();
+    // The command register's bit that disables INTx.
+    [4, 0].into_iter().for_each(|byte| restored.write_config(PCI_COMMAND + 1, &[byte]));
+    assert_eq!([(); 2].map(|()| read(&*restored, ISR_CFG.into())), [[1], [0]]);
+    assert_eq!(*chipset.irqs.lock(), [true, false, true, false].map(|level| (10, level)));
+    assert!(driver.chipset.messages.lock().is_empty());
 }
 
 #[test]

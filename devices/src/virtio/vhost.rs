@@ -15,6 +15,7 @@ use vmm_sys_util::eventfd::EventFd;
 use crate::Memory;
 
 /// A queue that is being handed to a back end.
+#[derive(Clone, Copy)]
 pub(super) struct Vring<'a> {
     pub(super) index: usize,
     ring: &'a Queue,
@@ -65,6 +66,11 @@ impl Vhost {
 
     pub(super) fn features(&self) -> u64 {
         self.backend.features()
+    }
+
+    /// Returns the number of queues that the back end takes, which are the device's first.
+    pub(super) fn queues(&self) -> usize {
+        self.eventfds.len()
     }
 
     /// Returns the call eventfds, for the device's thread to poll.
@@ -133,6 +139,11 @@ impl Vring<'_> {
     /// Returns the guest addresses of the descriptor table, the available ring and the used ring.
     pub(super) fn guest_addresses(&self) -> [u64; 3] {
         [self.ring.desc_table(), self.ring.avail_ring(), self.ring.used_ring()]
+    }
+
+    /// Returns the same queue under another `index`, for a back end that has only some of the queues.
+    pub(super) fn renumbered(self, index: usize) -> Self {
+        Self { index, ..self }
     }
 
     /// Tells `backend` the queue's size, position and eventfds. `addresses` are

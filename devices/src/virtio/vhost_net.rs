@@ -3,6 +3,7 @@
 //! The kernel reaches guest RAM through this process's page tables, so its accesses fault as the
 //! VMM's do. It always logs its writes, directly into the dirty bitmap that the other devices use.
 
+use std::fs::File;
 use std::io;
 use std::sync::Arc;
 
@@ -14,22 +15,25 @@ use vm_memory::{GuestMemoryBackend, GuestMemoryRegion};
 
 use super::features::COMMON_FEATURES;
 use super::vhost::{Backend, Vhost, Vring};
-use crate::{DirtyBitmap, Memory, Tap};
+use crate::{DirtyBitmap, Memory};
 
 /// The receive queue and the transmit queue.
-const NUM_QUEUES: usize = 2;
+const QUEUES_PER_PAIR: usize = 2;
 
-/// An open `/dev/vhost-net`, and the tap that it serves.
-pub(super) struct VhostNet {
-    /// Dropped first, which ends the kernel's use of guest memory and of its dirty bitmap.
-    net: Net<Arc<Memory>>,
-    tap: Arc<Tap>,
-}
+/// For each pair of queues, an open `/dev/vhost-net` with a thread of its own, and its queue of the
+/// tap. The first is dropped first, which ends the kernel's use of guest memory and its dirty bitmap.
+pub(super) struct VhostNet(Vec<(Net<Arc<Memory>>, File)>);
 
 impl VhostNet {
-    /// Sets vhost-net up for `tap` and `memory`. Fails if the host has no usable vhost-net, or if
-    /// `memory` has no single dirty bitmap to log into.
-    pub(super) fn open(tap: Arc<Tap>, memory: &Memory) -> io::Result<Vhost> {
+    /// Sets vhost-net up for the queues of a `tap`, and for `memory`. Fails if the host has no usable
+    /// vhost-net, or if `memory` has no single dirty bitmap to log into.
+    pub(super) fn open(tap: &[File], memory: &Memory) -> io::Result<Vhost> {
+        let open = |queue: &File| Ok((Self::open_device(memory)?, queue.try_clone()?));
+        let pairs = tap.iter().map(open).collect::<io::Result<_>>()?;
+        Vhost::new(Self(pairs), memory.clone(), tap.len() * QUEUES_PER_PAIR)
+    }
+
+    fn open_device(memory: &Memory) -> io::Result<Net<Arc<Memory>>> {
         let log =
             DirtyBitmap::log_base(memory).ok_or(io::Error::other("its writes cannot be logged"))?;
         let regions = memory.iter().map(|region| VhostUserMemoryRegionInfo {
@@ -50,7 +54,7 @@ impl VhostNet {
         if features & COMMON_FEATURES != COMMON_FEATURES {
             return Err(io::Error::other("it lacks features"));
         }
-        Vhost::new(Self { net, tap }, memory.clone(), NUM_QUEUES)
+        Ok(net)
     }
 }
 
@@ -61,16 +65,19 @@ impl Backend for VhostNet {
     }
 
     fn start(&mut self, features: u64, queues: &[Vring]) -> vhost::Result<()> {
-        self.net.set_features(features | 1 << VHOST_F_LOG_ALL)?;
+        self.0.iter().try_for_each(|(net, _)| net.set_features(features | 1 << VHOST_F_LOG_ALL))?;
         for queue in queues {
-            queue.configure(&self.net, queue.guest_addresses(), true)?;
-            self.net.set_backend(queue.index, Some(self.tap.file()))?;
+            let (net, tap) = &self.0[queue.index / QUEUES_PER_PAIR];
+            let queue = queue.renumbered(queue.index % QUEUES_PER_PAIR);
+            queue.configure(net, queue.guest_addresses(), true)?;
+            net.set_backend(queue.index, Some(tap))?;
         }
         Ok(())
     }
 
     fn stop(&mut self, queue: usize) -> vhost::Result<u32> {
-        self.net.set_backend(queue, None)?;
-        self.net.get_vring_base(queue)
+        let (net, _) = &self.0[queue / QUEUES_PER_PAIR];
+        net.set_backend(queue % QUEUES_PER_PAIR, None)?;
+        net.get_vring_base(queue % QUEUES_PER_PAIR)
     }
 }

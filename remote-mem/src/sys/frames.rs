@@ -156,6 +156,11 @@ impl FramePool {
         self.allows_huge_pages && self.region.collapse_paged(extent.pages()).is_ok()
     }
 
+    /// Like [`Self::collapse`], for a region that is no longer registered.
+    pub(crate) fn collapse_unpaged(&self, extent: Extent) -> bool {
+        self.allows_huge_pages && self.region.collapse(extent.pages()).is_ok()
+    }
+
     /// Unmaps a resident `extent` into a new frame, without losing a concurrent write.
     ///
     /// Returns `None`, and leaves the extent mapped, if the kernel has pinned any of its pages or

@@ -89,6 +89,8 @@ impl Region {
         region
             .madvise(0..region.pages(), libc::MADV_DONTFORK)
             .map_err(Error::system("map memory"))?;
+        // A core dump would hold the guest's secrets, and be as large as its RAM.
+        let _ = region.madvise(0..region.pages(), libc::MADV_DONTDUMP);
         Ok(region)
     }
 
@@ -135,6 +137,7 @@ impl Region {
         let mapped =
             unsafe { libc::mmap(start, size, protection, flags | libc::MAP_FIXED, fd, offset) };
         Errno::result(mapped).map_err(Error::system("map a brick's memory"))?;
+        let _ = self.madvise(pages.clone(), libc::MADV_DONTDUMP);
         if let Some((file, offset)) = file {
             let backing = FilePages { pages: pages.clone(), file: file.clone(), offset };
             self.files.lock().insert(pages.start, backing);
@@ -150,10 +153,20 @@ impl Region {
     /// Backs the private pages, which must be unused, with a new memfd. They cannot be paged
     /// afterwards.
     pub fn back_with_memfd(&mut self) -> Result<()> {
+        self.back_with(MFdFlags::empty())
+    }
+
+    /// Like [`Self::back_with_memfd`], from the host's reserved pool of 2 MiB pages. Only whole extents
+    /// can be discarded afterwards.
+    pub fn back_with_hugetlb(&mut self) -> Result<()> {
+        self.back_with(MFdFlags::MFD_HUGETLB | MFdFlags::MFD_HUGE_2MB)
+    }
+
+    fn back_with(&mut self, flags: MFdFlags) -> Result<()> {
         let create = || {
             let file = File::from(memfd_create(
                 "brickvm-ram",
-                MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING,
+                flags | MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING,
             )?);
             file.set_len((self.private_pages * PAGE_SIZE).next_multiple_of(EXTENT_SIZE) as u64)?;
             // Otherwise a process that is given the file could truncate it, and cause SIGBUS here.

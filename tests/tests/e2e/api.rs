@@ -88,7 +88,7 @@ fn a_bad_request_gets_400_and_its_cause_and_changes_nothing() -> TestResult {
     let before = curl(&vm, "GET /vm/config", "")?;
     let (deep, large) = (format!("{{\"unknown\":{}", "[".repeat(20_000)), " ".repeat(60_000));
     for (request, body, cause) in [
-        ("GET /mmds", "", "not supported"),
+        ("GET /pmem", "", "not supported"),
         ("POST /actions", "{}", "not supported"),
         ("PUT /actions", "", "EOF"),
         ("PUT /actions", r#"{"action_type":"InstanceStart"}"#, "set the boot source"),
@@ -102,7 +102,7 @@ fn a_bad_request_gets_400_and_its_cause_and_changes_nothing() -> TestResult {
         ("PATCH /machine-config", r#"{"mem_size_mib":"1G"}"#, "mem_size_mib: invalid type"),
         ("PATCH /machine-config", r#"{"mem_size_mib":18446744073709551615}"#, "to 4 TiB"),
         ("PATCH /machine-config", r#"{"vcpus":2}"#, "unknown field `vcpus`"),
-        ("PATCH /machine-config", r#"{"smt":true}"#, "smt is not supported"),
+        ("PATCH /machine-config", r#"{"smt":true,"vcpu_count":3}"#, "1 or even"),
         ("PUT /boot-source", r#"{"kernel_image_path":"."}"#, "not a file"),
         (
             "PUT /drives/a",

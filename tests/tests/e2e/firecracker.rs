@@ -93,7 +93,7 @@ fn a_configuration_file_starts_a_vm_whose_memory_comes_from_the_environment() ->
     assert_eq!(fs::read_to_string(serial)?.matches("ok ").count(), 2);
 
     for (key, value, cause) in [
-        ("mmds-config", json!({}), "mmds-config is not supported"),
+        ("mmds-config", json!({ "network_interfaces": ["gone"] }), "gone"),
         ("drivers", json!([]), "unknown field `drivers`"),
         ("drives", json!([{}]), "drives[0]"),
     ] {
@@ -105,7 +105,7 @@ fn a_configuration_file_starts_a_vm_whose_memory_comes_from_the_environment() ->
             &["vm.json", cause],
         );
     }
-    for option in ["--boot-timer", "--metadata=m", "--seccomp-filter=f"] {
+    for option in ["--boot-timer", "--seccomp-filter=f"] {
         assert_refused(
             brickvm(&testbed, option),
             &["exit status: 2", &option[..9], "not supported"],

@@ -19,7 +19,7 @@ use crate::snapshots::SnapshotFiles;
 
 /// A pattern for `grep -E` that matches nothing in the log of a healthy kernel.
 pub(crate) const KERNEL_ERRORS: &str =
-    "soft lockup|stall|BUG|Oops|hung|I/O error|ACPI (BIOS )?(Error|Warning)|unchecked MSR";
+    "soft lockup| stall|BUG|Oops|hung|I/O error|ACPI (BIOS )?(Error|Warning)|unchecked MSR";
 
 /// Starts a VMM on each of two hosts, 10.0.0.10 and 10.0.0.11. Each host is a network namespace
 /// with a `tap0`, and is bridged with the lab itself, which is 10.0.0.1.

@@ -94,7 +94,8 @@ fn pages_on_bricks_do_not_move() -> TestResult {
     eventually("both sides report the same bytes", || {
         Ok(destination.migration_report()?.bytes_moved == report.bytes_moved)
     })?;
-    assert!(destination.memory_report()?.resident_mib >= 3, "the cache was not warmed");
+    // Some of the warming goes on in the background. The guest is idle, and causes no fault.
+    eventually("the cache is warmed", || Ok(destination.memory_report()?.resident_mib >= 3))?;
     assert_eq!(brick.status()?.leases[0].epoch, 2);
 
     assert!(source.process.terminate()?.success());

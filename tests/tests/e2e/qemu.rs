@@ -1,7 +1,8 @@
 //! Compatibility with QEMU: its command line, and QMP.
 
 use std::fs;
-use std::io::{BufRead, BufReader, Write};
+use std::io::{BufRead, BufReader, IoSlice, Read, Write};
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::symlink;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
@@ -9,6 +10,7 @@ use std::process::{Command, Stdio};
 
 use harness::{Testbed, Transport};
 use images::{Console, Probe, SmallGuest};
+use nix::sys::socket::{ControlMessage, MsgFlags, sendmsg};
 use serde_json::{Map, Value, json};
 use tests::{
     TestResult, assert_empty, assert_refused, brickvm, eventually, in_default_lab, stdout_of,
@@ -248,4 +250,30 @@ fn a_migration_hands_off_only_when_post_copy_is_started() -> TestResult {
         destination.process.terminate()?;
     }
     Ok(())
+}
+
+#[test]
+fn a_save_to_a_pipe_that_nobody_reads_can_be_cancelled() -> TestResult {
+    let testbed = testbed()?;
+    let path = testbed.unique_path("qmp");
+    let mut vm =
+        testbed.spawn_vmm_with(testbed.command().arg(format!("--qmp=unix:{}", path.display())))?;
+    vm.boot_probe(&testbed, 16, &[], 0)?;
+    vm.probe().fill()?;
+    let (mut qmp, (mut reader, writer)) = (Qmp::connect(&path)?, std::io::pipe()?);
+    assert_refused(qmp.execute("getfd", json!({ "fdname": "pipe" })), &["SCM_RIGHTS"]);
+    let rights = [ControlMessage::ScmRights(&[writer.as_raw_fd()])];
+    sendmsg::<()>(
+        qmp.0.get_ref().as_raw_fd(),
+        &[IoSlice::new(b" ")],
+        &rights,
+        MsgFlags::empty(),
+        None,
+    )?;
+    qmp.execute("getfd", json!({ "fdname": "pipe" }))?;
+    qmp.execute("migrate", json!({ "uri": "fd:pipe" }))?;
+    reader.read_exact(&mut [0; 1 << 18])?;
+    qmp.execute("migrate_cancel", json!({}))?;
+    qmp.wait_for_migration("cancelled")?;
+    Ok(vm.probe().verify()?)
 }

@@ -2,10 +2,11 @@
 
 use std::fs::{self, File};
 use std::os::unix::fs::{FileExt, MetadataExt};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use harness::{Testbed, Transport, VmmProcess};
+use nix::unistd::{Whence, lseek};
 use serde::Deserialize;
 use serde_json::json;
 use tests::{TestResult, assert_empty, assert_refused, churn, process_status, testbed};
@@ -202,4 +203,102 @@ fn a_snapshot_that_fails_leaves_the_earlier_one_intact() -> TestResult {
     let mut vm = testbed.spawn_vmm()?;
     files.load(&vm)?;
     Ok(vm.probe().verify()?)
+}
+
+/// Lays the pages of the sparse `diff` over `base`, as the docs tell users to.
+fn merge(diff: &Path, base: &Path) -> TestResult {
+    let (diff, base, mut end) = (File::open(diff)?, File::options().write(true).open(base)?, 0);
+    while let Ok(start) = lseek(&diff, end, Whence::SeekData) {
+        end = lseek(&diff, start, Whence::SeekHole)?;
+        let mut data = vec![0; usize::try_from(end - start)?];
+        diff.read_exact_at(&mut data, start.cast_unsigned())?;
+        base.write_all_at(&data, start.cast_unsigned())?;
+    }
+    Ok(())
+}
+
+#[test]
+fn a_diff_holds_only_what_has_changed_and_loads_once_it_is_merged() -> TestResult {
+    let testbed = testbed()?;
+    let brick = testbed.spawn_brick(Transport::Unix, 128)?;
+    for bricks in [&[][..], &[&brick.url]] {
+        let mut original = testbed.spawn_probe_vm(33, &[], 0)?;
+        original.probe().fill()?;
+        let base = SnapshotFiles::save(&testbed, &original)?;
+        let diff = SnapshotFiles {
+            state: testbed.unique_path("state"),
+            memory: testbed.unique_path("diff"),
+        };
+        let create_diff = |vm: &VmmProcess, files: &SnapshotFiles| {
+            let request = json!({ "snapshot_path": files.state, "mem_file_path": files.memory, "snapshot_type": "Diff" });
+            vm.api.put("/snapshot/create", request)
+        };
+        assert_refused(create_diff(&original, &diff), &["needs track_dirty_pages"]);
+
+        let mut vm = testbed.spawn_vmm()?;
+        if !bricks.is_empty() {
+            vm.use_bricks(bricks, 8)?;
+        }
+        let request = json!({ "snapshot_path": base.state, "mem_file_path": base.memory, "enable_diff_snapshots": true });
+        vm.api.put("/snapshot/load", request)?;
+        // The second diff is laid over the first.
+        for _ in 0..2 {
+            vm.set_paused(false)?;
+            vm.probe().sweep(100, true)?;
+            vm.set_paused(true)?;
+            create_diff(&vm, &diff)?;
+        }
+        let stored = diff.memory.metadata()?.blocks() * 512;
+        assert!((100 << 12..2 << 20).contains(&stored), "{stored}");
+
+        let mut merged = testbed.spawn_vmm()?;
+        assert_refused(diff.load(&merged), &["merge them first"]);
+        merge(&diff.memory, &base.memory)?;
+        SnapshotFiles { state: diff.state, memory: base.memory }.load(&merged)?;
+        merged.probe().verify()?;
+    }
+    Ok(())
+}
+
+#[test]
+fn a_guest_never_sees_the_damage_in_a_snapshot_that_is_read_as_it_runs() -> TestResult {
+    let testbed = testbed()?;
+    let mut original = testbed.spawn_probe_vm(256, &[], 0)?;
+    original.probe().fill()?;
+    let files = SnapshotFiles::save(&testbed, &original)?;
+    File::options().write(true).open(&files.memory)?.write_all_at(b"damage", 255 << 20)?;
+    let mut vm = testbed.spawn_vmm()?;
+    // The damage is found either before the guest starts, or after.
+    match files.load(&vm) {
+        Err(error) if error.to_string().contains("damaged") => {}
+        _ => {
+            let error = vm.probe().verify().expect_err("the guest has stopped");
+            assert!(!matches!(error, images::ConsoleError::Unexpected { .. }), "{error}");
+            assert!(!vm.process.wait()?.success());
+            assert!(vm.process.log().contains("is damaged or truncated"));
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn a_diff_over_the_file_of_another_run_gives_a_whole_snapshot() -> TestResult {
+    let testbed = testbed()?;
+    let (mut earlier, mut vm) = (testbed.spawn_probe_vm(16, &[], 0)?, testbed.spawn_vmm()?);
+    earlier.probe().fill()?;
+    let files = SnapshotFiles::save(&testbed, &earlier)?;
+    vm.api.put(
+        "/boot-source",
+        json!({ "kernel_image_path": testbed.probe_kernel(), "boot_args": "" }),
+    )?;
+    vm.api.put(
+        "/machine-config",
+        json!({ "vcpu_count": 1, "mem_size_mib": 16, "track_dirty_pages": true }),
+    )?;
+    vm.put_action("InstanceStart")?;
+    vm.probe().wait_until_ready()?;
+    vm.set_paused(true)?;
+    vm.api.put("/snapshot/create", json!({ "snapshot_path": files.state, "mem_file_path": files.memory, "snapshot_type": "Diff" }))?;
+    assert!(fs::read(&files.memory)? == fs::read(SnapshotFiles::save(&testbed, &vm)?.memory)?);
+    Ok(())
 }

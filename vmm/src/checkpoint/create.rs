@@ -132,7 +132,8 @@ impl Attempt<'_> {
         let (manifest, state, packets, frozen) = machine.while_paused(|| {
             let state = machine.save()?;
             copies.iter_mut().for_each(DiskCopy::freeze);
-            let packets = Vec::from_iter(machine.backends.nics.iter().map(|nic| nic.output.mark()));
+            let packets =
+                Vec::from_iter(machine.backends.nics().iter().map(|nic| nic.output.mark()));
             Ok((machine.manifest(config.clone()), state, packets, pager.freeze()?))
         })?;
         let pause = pause_start.elapsed();
@@ -143,9 +144,8 @@ impl Attempt<'_> {
         let mut unused_layers = disk_folder::list(&folder);
         unused_layers.retain(|name| !disks.values().any(|names| names.contains(name)));
         let clone_folder = machine.checkpoints.clone_folder.lock().clone();
-        let drives = machine.backends.drives.iter();
-        let inodes =
-            drives.filter_map(|(id, drive)| Some((id.clone(), drive.disk().inode()?))).collect();
+        let drives = machine.backends.drives().into_iter();
+        let inodes = drives.filter_map(|(id, drive)| Some((id, drive.disk().inode()?))).collect();
         let saved = SavedVm {
             manifest,
             state,
@@ -165,7 +165,7 @@ impl Attempt<'_> {
             *scheduled = Some(checkpoint.clone());
             machine
                 .backends
-                .nics
+                .nics()
                 .iter()
                 .zip(packets)
                 .for_each(|(nic, mark)| nic.output.release(mark));

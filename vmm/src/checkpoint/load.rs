@@ -1,5 +1,7 @@
 //! Builds a machine from a checkpoint: a clone, or the same VM in a take-over.
 
+use std::io::Write;
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -68,6 +70,17 @@ struct Found {
     folder: PathBuf,
 }
 
+/// Writes a file that only its owner can read.
+fn write_private(path: &Path, bytes: &[u8]) -> std::io::Result<()> {
+    std::fs::File::options()
+        .write(true)
+        .create(true)
+        .truncate(true)
+        .mode(0o600)
+        .open(path)?
+        .write_all(bytes)
+}
+
 impl Found {
     fn disk<'a>(&'a self, id: &'a str) -> SavedDisk<'a> {
         let layers = self.saved.disks.get(id).map_or(&[][..], Vec::as_slice);
@@ -117,6 +130,7 @@ impl Loader<'_> {
                 Err(error) => return Err(error),
             }
         };
+        config.detach_variables();
         for nic in &mut config.networks {
             let given = self.overrides.macs.iter().find(|(id, _)| *id == nic.id);
             nic.mac = given.map_or_else(MacAddress::default, |(_, mac)| *mac);
@@ -179,6 +193,15 @@ impl Loader<'_> {
                 .disk(&drive.id)
                 .restore(drive, owner, timeout, || Ok(found.held.confirm(&term)?))?;
             handover.disks.insert(drive.id.clone(), (history, Clusters::default()));
+        }
+        // A frozen owner may have the file locked, so a copy takes its place.
+        let firmware =
+            found.config().firmware.as_ref().filter(|firmware| !firmware.variables_read_only);
+        if let Some(path) = firmware.and_then(|firmware| firmware.variables.as_ref()) {
+            let copy = path.with_extension("partial");
+            let _ = std::fs::read(path)
+                .and_then(|bytes| write_private(&copy, &bytes))
+                .and_then(|()| std::fs::rename(&copy, path));
         }
         let loaded = self.build(found, Some(term), handover)?;
         loaded.machine.backends.announce();

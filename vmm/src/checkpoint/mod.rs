@@ -149,7 +149,7 @@ impl Checkpoints {
         let with_changes = |(id, disk): (&String, &DiskHistory)| {
             Some((id.clone(), (disk.clone(), machine.backends.drive(id)?.disk().changes()?)))
         };
-        let nics = &machine.backends.nics;
+        let nics = machine.backends.nics();
         let frames =
             nics.iter().map(|nic| nic.output.oldest_frames(MAX_MIGRATED_FRAME_BYTES / nics.len()));
         CheckpointHandover {
@@ -163,6 +163,11 @@ impl Checkpoints {
             clone_folder: self.clone_folder.lock().clone(),
             is_taken_over: self.upkeep.has_unfenced_bricks(),
         }
+    }
+
+    /// Makes the schedule, if there is one, hold the packets of a NIC that has just been plugged.
+    pub(crate) fn hold_packets(&self, machine: &Machine) {
+        self.schedule.lock().iter().for_each(|schedule| schedule.apply_hold(machine));
     }
 
     /// Lets a take-over tell that this process has the disks, which it has just locked.
@@ -181,7 +186,7 @@ impl Checkpoints {
     /// Sends the packets that are held for a guest that has shut down.
     pub(crate) fn send_last_packets(&self, machine: &Machine) {
         if self.schedule.lock().is_some() && !self.may_have_successor(machine) {
-            machine.backends.nics.iter().for_each(|nic| nic.output.stop_holding());
+            machine.backends.nics().iter().for_each(|nic| nic.output.stop_holding());
         }
     }
 
@@ -219,7 +224,7 @@ impl CheckpointHandover {
         if let Some(settings) = self.schedule {
             schedule::resume_schedule(machine, shared, settings)?;
         }
-        for (nic, frames) in machine.backends.nics.iter().zip(self.held_frames) {
+        for (nic, frames) in machine.backends.nics().iter().zip(self.held_frames) {
             frames.iter().for_each(|frame| nic.output.send(frame));
         }
         self.files.iter().try_for_each(|path| checkpoints.upkeep.watch(path, pager))
@@ -231,7 +236,10 @@ fn with_absolute_paths(mut config: VmConfig) -> std::result::Result<VmConfig, Ch
     let drives = config.drives.iter_mut().map(|drive| &mut drive.path);
     let boot =
         config.boot.iter_mut().flat_map(|boot| boot.initrd.iter_mut().chain([&mut boot.kernel]));
-    for path in drives.chain(boot).filter(|path| !disk_path::is_url(path)) {
+    let firmware = config.firmware.iter_mut();
+    let firmware =
+        firmware.flat_map(|firmware| firmware.variables.iter_mut().chain([&mut firmware.code]));
+    for path in drives.chain(boot).chain(firmware).filter(|path| !disk_path::is_url(path)) {
         *path = file::require_text(std::path::absolute(&*path).unwrap_or(path.clone()))?;
     }
     Ok(config)

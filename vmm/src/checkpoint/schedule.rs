@@ -53,7 +53,7 @@ impl Schedule {
             pause_ms: milliseconds(cost.pause),
             duration_ms: milliseconds(cost.total),
             bytes: cost.bytes as u64,
-            held_packets: machine.backends.nics.iter().map(|nic| nic.output.held()).sum(),
+            held_packets: machine.backends.nics().iter().map(|nic| nic.output.held()).sum(),
             error: statistics.error.clone(),
         }
     }
@@ -75,8 +75,8 @@ impl Schedule {
     }
 
     /// Makes the NICs hold packets for this schedule, or release them if it holds none.
-    fn apply_hold(&self, machine: &Machine) {
-        for nic in &machine.backends.nics {
+    pub(super) fn apply_hold(&self, machine: &Machine) {
+        for nic in machine.backends.nics() {
             let wakeups = self.wakeups.clone();
             match self.settings.hold_output {
                 true => nic.output.hold(move || _ = wakeups.try_send(())),
@@ -124,7 +124,7 @@ pub(crate) fn start_schedule(
     let path = settings.path.clone();
     let take =
         |schedule| take_with_retries(machine, config, &shared.host.settings, &path, schedule);
-    if !settings.hold_output || machine.backends.nics.is_empty() {
+    if !settings.hold_output || machine.backends.nics().is_empty() {
         let first = Ok(take(Some(&settings))?);
         return install(machine, shared, settings).map(|schedule| schedule.record(&first));
     }
@@ -158,7 +158,7 @@ pub(super) fn resume_schedule(
 pub(crate) fn stop_schedule(machine: &Machine) -> Result<()> {
     machine.checkpoints.schedule.lock().take().ok_or(CheckpointError::NoSchedule)?;
     machine.checkpoints.upkeep.set_scheduled(None);
-    machine.backends.nics.iter().for_each(|nic| nic.output.stop_holding());
+    machine.backends.nics().iter().for_each(|nic| nic.output.stop_holding());
     Ok(())
 }
 

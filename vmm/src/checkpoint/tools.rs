@@ -114,6 +114,7 @@ impl CheckpointFile {
 
     fn export_into(&self, folder: &Path, held: &HeldCheckpoint, saved: SavedVm) -> Result<()> {
         let SavedVm { mut manifest, state, disks, .. } = saved;
+        manifest.config.detach_variables();
         let own_folder = self.folder();
         // All are opened at once, because a schedule may soon remove their files.
         let open = |(id, layers): (&'_ String, &Vec<String>)| {

@@ -33,6 +33,12 @@ pub struct Drive {
     pub no_flush: bool,
     /// Whether the device offers the guest no discard command.
     pub no_discard: bool,
+    /// Whether the disk bypasses the host's page cache, by `O_DIRECT`.
+    pub direct: bool,
+    /// The number of queues. The default is 1.
+    pub queues: Option<u16>,
+    /// The drive's place in the firmware's boot order, in which the lowest comes first.
+    pub boot_index: Option<u32>,
     /// The drive's rate limit.
     pub limit: RateLimit,
 }
@@ -44,8 +50,10 @@ pub struct Drive {
 pub struct NetworkInterface {
     /// The interface's name.
     pub id: String,
-    /// The name of the host's tap device.
+    /// The name of the host's tap device; or else, from a slash on, that of passed descriptors.
     pub tap: String,
+    /// The number of pairs of queues. The default is 1.
+    pub queues: Option<u16>,
     /// The guest's MAC address.
     pub mac: MacAddress,
     /// The MTU that the guest is told to use.
@@ -74,4 +82,22 @@ pub struct FileSystem {
     pub tag: String,
     /// The back end's socket.
     pub socket: PathBuf,
+}
+
+/// A drive or a NIC, by its id. Those are the devices that can be plugged and unplugged.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[allow(missing_docs, reason = "the names say it")]
+pub enum DeviceId {
+    Drive(String),
+    Network(String),
+}
+
+impl DeviceId {
+    /// Returns the device's name in saved state.
+    pub(crate) fn name(&self) -> String {
+        match self {
+            Self::Drive(id) => format!("drive {id}"),
+            Self::Network(id) => format!("network {id}"),
+        }
+    }
 }

@@ -1,9 +1,8 @@
 //! The errors of an invalid configuration.
 
 use balloon::SizeError;
-use devices::PciBus;
 
-use super::limits::{MAX_ID_LEN, MAX_VCPUS, MIN_CACHE_MIB, MIN_MEMORY_MIB};
+use super::limits::{MAX_ID_LEN, MAX_QUEUES, MAX_VCPUS, MIN_CACHE_MIB, MIN_MEMORY_MIB};
 
 /// What is wrong with a configuration.
 #[derive(Debug, thiserror::Error)]
@@ -14,8 +13,12 @@ pub enum ConfigError {
     Vcpus(u32),
     #[error("a VM cannot have {0} MiB of memory; give it from {MIN_MEMORY_MIB} MiB to 4 TiB")]
     Memory(usize),
-    #[error("a VM can have {} drives, network interfaces and other devices in all", PciBus::SLOTS)]
-    TooManyDevices,
+    #[error("a VM can have {0} drives, network interfaces and other devices in all")]
+    TooManyDevices(usize),
+    #[error("a device cannot have {0} queues; give it from 1 to {MAX_QUEUES}")]
+    Queues(u16),
+    #[error("{0}")]
+    Invalid(&'static str),
     #[error(
         "{0:?} is no id; use up to {MAX_ID_LEN} letters, digits, dots, hyphens and underscores"
     )]
@@ -24,7 +27,7 @@ pub enum ConfigError {
     Duplicate(&'static str, String),
     #[error("two drives are the root device; only one can be")]
     TwoRoots,
-    #[error("no kernel has been named; set the boot source first")]
+    #[error("no kernel or firmware has been named; set the boot source first")]
     NoKernel,
     #[error("{0} is no address for a guest's vsock; use one from 3 to 4294967294")]
     Cid(u32),

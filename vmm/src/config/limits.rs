@@ -2,7 +2,8 @@
 
 use std::ops::{Range, RangeInclusive};
 
-pub(super) const MAX_VCPUS: u32 = 32;
+/// The most vCPUs that a VM can have.
+pub const MAX_VCPUS: u32 = 32;
 pub(super) const MIN_MEMORY_MIB: usize = 2;
 pub(super) const MAX_MEMORY_MIB: usize = 4 << 20;
 pub(super) const MAX_ID_LEN: usize = 64;
@@ -16,3 +17,6 @@ pub(super) const MAX_FS_TAG_LEN: usize = 36;
 pub(super) const GUEST_CIDS: Range<u32> = 3..u32::MAX;
 /// The distances of a remote NUMA node. In ACPI's SLIT, 10 means local and 255 unreachable.
 pub(super) const NUMA_DISTANCES: RangeInclusive<u8> = 11..=254;
+/// The most queues of a drive, or pairs of queues of a NIC.
+pub(super) const MAX_QUEUES: u16 = 16;
+pub(super) const MAX_SMBIOS_STRING_LEN: usize = 255;

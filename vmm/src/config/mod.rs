@@ -5,24 +5,30 @@
 
 mod devices;
 mod error;
+mod firmware;
 mod limits;
 mod overrides;
 pub(crate) mod remote_memory;
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use ::devices::{PciBus, RateLimit};
+use ::devices::{HostBridge, MmdsSettings, PciBus, RateLimit};
 use balloon::Resizing;
 use serde::{Deserialize, Serialize};
+use serde_bytes::ByteBuf;
 use utoipa::ToSchema;
 use vm_types::{Access, CpuFeatures, RemoteMemory};
 
-pub use devices::{Drive, FileSystem, NetworkInterface, Vsock};
+pub use devices::{DeviceId, Drive, FileSystem, NetworkInterface, Vsock};
 pub use error::ConfigError;
 use error::ensure;
+pub use firmware::{Firmware, SystemInfo};
+pub use limits::MAX_VCPUS;
 pub(crate) use limits::MIN_CACHE_MIB;
 use limits::{
-    GUEST_CIDS, MAX_FS_TAG_LEN, MAX_ID_LEN, MAX_MEMORY_MIB, MAX_VCPUS, MIN_MEMORY_MIB, MIN_MTU,
+    GUEST_CIDS, MAX_FS_TAG_LEN, MAX_ID_LEN, MAX_MEMORY_MIB, MAX_QUEUES, MAX_SMBIOS_STRING_LEN,
+    MIN_MEMORY_MIB, MIN_MTU,
 };
 pub use overrides::{DriveOverride, NetworkOverride, Overrides};
 
@@ -37,12 +43,24 @@ const DEFAULT_COMMAND_LINE: &str = "console=ttyS0 reboot=k panic=1";
 pub struct VmConfig {
     /// The kernel to boot.
     pub boot: Option<BootSource>,
+    /// The firmware that boots a disk, in the place of a kernel. A VM with firmware has a PC's chipset.
+    pub firmware: Option<Firmware>,
+    /// What SMBIOS says of the VM. Without this or firmware, there are no SMBIOS tables.
+    pub system: Option<SystemInfo>,
+    /// The image of a small read-only disk that is part of the VM, such as [`crate::cloud_init_seed`].
+    pub seed: Option<ByteBuf>,
     /// The number of vCPUs, which are cores of one socket.
     pub vcpus: u32,
+    /// Whether each two vCPUs are the threads of one core.
+    pub smt: bool,
     /// The only CPU features that the guest may have, so that it can migrate to any host with them.
     pub cpu_baseline: Option<CpuFeatures>,
     /// The RAM that the guest boots with.
     pub memory_mib: usize,
+    /// Whether RAM is from the host's reserved pool of 2 MiB pages. It is no longer after a migration.
+    pub huge_pages: bool,
+    /// Whether the VMM remembers RAM as it was at the last snapshot, for diff snapshots.
+    pub track_dirty_pages: bool,
     /// The balloon, hot-plug and elastic settings, by which the size of RAM changes.
     pub resizing: Resizing,
     /// The bricks and the cache for the guest's RAM, or `None` for local RAM.
@@ -63,6 +81,10 @@ pub struct VmConfig {
     pub keyboard: bool,
     /// Whether virtio devices use MMIO instead of PCI. `pci=off` on the command line does the same.
     pub mmio: bool,
+    /// The PCI slots of devices, by their names in saved state. The others take the free slots in turn.
+    pub(crate) slots: BTreeMap<String, u8>,
+    /// The metadata service.
+    pub mmds: Option<MmdsSettings>,
     /// What the VMM does when the guest reboots.
     pub on_reboot: OnReboot,
 }
@@ -71,7 +93,13 @@ impl Default for VmConfig {
     fn default() -> Self {
         Self {
             boot: None,
+            firmware: None,
+            system: None,
+            seed: None,
             vcpus: 1,
+            smt: false,
+            huge_pages: false,
+            track_dirty_pages: false,
             cpu_baseline: None,
             memory_mib: 128,
             resizing: Resizing::default(),
@@ -84,6 +112,8 @@ impl Default for VmConfig {
             file_systems: Vec::new(),
             keyboard: false,
             mmio: false,
+            slots: BTreeMap::new(),
+            mmds: None,
             on_reboot: OnReboot::Exit,
         }
     }
@@ -96,7 +126,7 @@ impl Default for VmConfig {
 pub enum OnReboot {
     /// The VMM exits, as Firecracker's clients expect.
     Exit,
-    /// The kernel is loaded and started again.
+    /// The kernel or the firmware is loaded and started again.
     Restart,
 }
 
@@ -126,8 +156,14 @@ impl VmConfig {
     pub(crate) fn virtio_device_count(&self) -> usize {
         let (balloon, area) =
             (self.resizing.effective_balloon(), self.resizing.effective_hotplug(self.memory_mib));
-        let others = [self.entropy, self.vsock.is_some(), balloon.is_some(), area.is_some()]
-            .map(usize::from);
+        let others = [
+            self.entropy,
+            self.vsock.is_some(),
+            self.seed.is_some(),
+            balloon.is_some(),
+            area.is_some(),
+        ]
+        .map(usize::from);
         self.drives.len()
             + self.networks.len()
             + self.file_systems.len()
@@ -140,7 +176,37 @@ impl VmConfig {
         let sizes = MIN_MEMORY_MIB..=MAX_MEMORY_MIB;
         ensure(sizes.contains(&self.memory_mib), ConfigError::Memory(self.memory_mib))?;
         self.resizing.validate(self.memory_mib)?;
-        ensure(self.virtio_device_count() <= PciBus::SLOTS, ConfigError::TooManyDevices)?;
+        let has_whole_cores = !self.smt || self.vcpus == 1 || self.vcpus.is_multiple_of(2);
+        ensure(
+            has_whole_cores,
+            ConfigError::Invalid("with SMT, the number of vCPUs must be 1 or even"),
+        )?;
+        let is_plain = self.remote_memory.is_none()
+            && self.resizing.effective_balloon().is_none()
+            && self.resizing.area_mib(self.memory_mib) == 0;
+        let cause =
+            "huge_pages needs local RAM of an even number of MiB, with no balloon or hot-plug";
+        ensure(
+            !self.huge_pages || (is_plain && self.memory_mib.is_multiple_of(2)),
+            ConfigError::Invalid(cause),
+        )?;
+        let slots = self.host_bridge().first_slot()..PciBus::SLOTS;
+        ensure(
+            self.virtio_device_count() <= slots.len(),
+            ConfigError::TooManyDevices(slots.len()),
+        )?;
+        let has_valid_slots = self.slots.values().all(|slot| slots.contains(slot));
+        ensure(
+            has_valid_slots,
+            ConfigError::Invalid("a device is in a PCI slot that does not exist"),
+        )?;
+        ensure_distinct("PCI slot", self.slots.values())?;
+        self.check_firmware()?;
+        self.check_mmds()?;
+        let queues = self.drives.iter().map(|drive| drive.queues);
+        for count in queues.chain(self.networks.iter().map(|network| network.queues)).flatten() {
+            ensure((1..=MAX_QUEUES).contains(&count), ConfigError::Queues(count))?;
+        }
         ensure(self.drives.iter().filter(|drive| drive.root).count() < 2, ConfigError::TwoRoots)?;
 
         let drives = self.drives.iter().map(|drive| &drive.id);
@@ -169,6 +235,56 @@ impl VmConfig {
             self.check_vhost_user(remote)?;
         }
         Ok(())
+    }
+
+    fn check_firmware(&self) -> Result<(), ConfigError> {
+        for text in self.system.iter().flat_map(SystemInfo::strings).flatten() {
+            let is_valid =
+                (1..=MAX_SMBIOS_STRING_LEN).contains(&text.len()) && !text.contains('\0');
+            ensure(
+                is_valid,
+                ConfigError::Invalid("an SMBIOS string must have 1 to 255 bytes, and no NUL"),
+            )?;
+        }
+        let Some(firmware) = &self.firmware else { return Ok(()) };
+        ensure(
+            self.boot.is_none(),
+            ConfigError::Invalid("a VM boots a kernel or firmware, not both"),
+        )?;
+        ensure(
+            !self.mmio,
+            ConfigError::Invalid("firmware finds devices only on PCI, not on MMIO"),
+        )?;
+        x86::firmware::check(firmware, self.memory_mib).map_err(ConfigError::Invalid)
+    }
+
+    fn check_mmds(&self) -> Result<(), ConfigError> {
+        let Some(MmdsSettings { interfaces, address, .. }) = &self.mmds else { return Ok(()) };
+        let cause = "the metadata service needs an address in 169.254.0.0/16";
+        ensure(address.is_link_local(), ConfigError::Invalid(cause))?;
+        let missing = interfaces.iter().find(|id| self.networks.iter().all(|nic| nic.id != **id));
+        missing.map_or(Ok(()), |id| Err(ConfigError::NoSuch("network interface", id.clone())))
+    }
+
+    /// The VM's drives and NICs.
+    pub fn pluggable_devices(&self) -> impl Iterator<Item = DeviceId> {
+        let drives = self.drives.iter().map(|drive| DeviceId::Drive(drive.id.clone()));
+        drives.chain(self.networks.iter().map(|nic| DeviceId::Network(nic.id.clone())))
+    }
+
+    pub(crate) fn host_bridge(&self) -> HostBridge {
+        if self.firmware.is_some() { HostBridge::I440fx } else { HostBridge::Generic }
+    }
+
+    /// The files from which the VM boots, which it only reads.
+    pub fn boot_files(&self) -> impl Iterator<Item = &PathBuf> {
+        let kernel = self.boot.iter().flat_map(|boot| boot.initrd.iter().chain([&boot.kernel]));
+        kernel.chain(self.firmware.iter().map(|firmware| &firmware.code))
+    }
+
+    /// Keeps a copy of a VM from writing to the original's file of UEFI variables.
+    pub(crate) fn detach_variables(&mut self) {
+        self.firmware.iter_mut().for_each(|firmware| firmware.variables_read_only = true);
     }
 
     /// Whether the VM has a vhost-user device, whose back end maps guest RAM.
@@ -201,12 +317,20 @@ impl VmConfig {
         given.unwrap_or(DEFAULT_COMMAND_LINE).trim()
     }
 
+    /// Whether the kernel's command line has `argument`.
+    pub(crate) fn has_kernel_argument(&self, argument: &str) -> bool {
+        self.user_command_line().split_whitespace().any(|word| word == argument)
+    }
+
+    /// Whether the virtio devices are on MMIO, and not on PCI.
+    pub(crate) fn is_mmio(&self) -> bool {
+        self.mmio || self.has_kernel_argument("pci=off")
+    }
+
     /// The address and the IRQ of each virtio-mmio device. Empty if the devices are on PCI.
     pub(crate) fn mmio_slots(&self) -> Vec<(u32, u32)> {
-        let is_mmio =
-            self.mmio || self.user_command_line().split_whitespace().any(|word| word == "pci=off");
         x86::virtio_mmio_resources()
-            .take(if is_mmio { self.virtio_device_count() } else { 0 })
+            .take(if self.is_mmio() { self.virtio_device_count() } else { 0 })
             .collect()
     }
 

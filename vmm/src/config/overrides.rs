@@ -22,10 +22,14 @@ pub struct Overrides {
     pub macs: Vec<(String, MacAddress)>,
     /// The path of the vsock socket on this host.
     pub vsock: Option<PathBuf>,
+    /// The path of the file of UEFI variables on this host.
+    pub variables: Option<PathBuf>,
     /// Whether a migrated VM stays paused even if it was running.
     pub paused: bool,
     /// Whether a snapshot's guest finds its clocks as they were saved, and not at the present time.
     pub stale_clocks: bool,
+    /// Whether a snapshot's VM is to [track dirty pages](VmConfig::track_dirty_pages).
+    pub track_dirty_pages: bool,
     /// The number of vCPUs and the MiB of RAM that the VM must have. Any other VM is refused.
     pub expected: Option<(u32, usize)>,
 }
@@ -69,6 +73,9 @@ impl Overrides {
         }
         if let Some(path) = &self.vsock {
             config.vsock.as_mut().ok_or(ConfigError::NoVsock)?.path = path.clone();
+        }
+        if let Some((firmware, path)) = config.firmware.as_mut().zip(self.variables.clone()) {
+            firmware.variables = Some(path);
         }
         let found = (config.vcpus, config.memory_mib);
         if let Some(expected) = self.expected.filter(|expected| *expected != found) {

@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use devices::{Chipset, DirtyBitmap, Memory, PowerRequest, SharedRange};
-use kvm_bindings::{KVM_MEM_LOG_DIRTY_PAGES, kvm_msi, kvm_userspace_memory_region};
+use kvm_bindings::{
+    KVM_MEM_LOG_DIRTY_PAGES, KVM_MEM_READONLY, kvm_msi, kvm_userspace_memory_region,
+};
 use kvm_ioctls::{IoEventAddress, Kvm, NoDatamatch, VmFd};
 use parking_lot::Mutex;
 use remote_mem::{FilePages, PAGE_SIZE, Region};
@@ -25,8 +27,19 @@ pub(crate) enum StopReason {
     Crash(String),
 }
 
-/// The number of slots for boot RAM and the hot-plug area. Plugged segments' slots follow them.
-const FIXED_SLOTS: u32 = 3;
+/// Boot RAM and the hot-plug area have the slots before this one.
+const FIRST_ROM_SLOT: u32 = 3;
+const FIRST_SEGMENT_SLOT: u32 = FIRST_ROM_SLOT + 2;
+
+/// A second, read-only view of some of the low RAM. The guest's writes to it reach the MMIO bus.
+#[derive(Clone, Copy)]
+pub(crate) struct Rom {
+    /// Which of the VM's two this is.
+    pub(crate) index: u32,
+    pub(crate) address: u64,
+    pub(crate) ram_address: u64,
+    pub(crate) size: usize,
+}
 
 /// KVM's memory slots, by number: the RAM that the guest can reach.
 pub(super) struct MemorySlots {
@@ -103,10 +116,22 @@ impl Vm {
 
     /// Creates or changes a memory slot, or deletes it if `range` is empty.
     fn set_slot(&self, slot: u32, range: &RamRange, dirty_logging: bool) -> Result<()> {
+        self.set_slot_with(slot, range, if dirty_logging { KVM_MEM_LOG_DIRTY_PAGES } else { 0 })
+    }
+
+    /// Maps or unmaps `rom`.
+    pub(crate) fn set_rom(&self, rom: &Rom, is_mapped: bool) -> Result<()> {
+        let offset = rom.ram_address.try_into().expect("it is low RAM");
+        let range =
+            RamRange { address: rom.address, offset, size: if is_mapped { rom.size } else { 0 } };
+        self.set_slot_with(FIRST_ROM_SLOT + rom.index, &range, KVM_MEM_READONLY)
+    }
+
+    fn set_slot_with(&self, slot: u32, range: &RamRange, flags: u32) -> Result<()> {
         assert!(range.pages().end <= self.region.pages());
         let slot = kvm_userspace_memory_region {
             slot,
-            flags: if dirty_logging { KVM_MEM_LOG_DIRTY_PAGES } else { 0 },
+            flags,
             guest_phys_addr: range.address,
             memory_size: range.size as u64,
             userspace_addr: (self.region.as_ptr().addr() + range.offset) as u64,
@@ -127,7 +152,7 @@ impl Vm {
     /// Maps a segment of the hot-plug area into the guest at `range`, or unmaps it if that is
     /// `None`.
     pub(crate) fn set_segment(&self, segment: usize, range: Option<RamRange>) -> Result<()> {
-        let slot = FIXED_SLOTS + u32::try_from(segment).expect("RAM has a limit");
+        let slot = FIRST_SEGMENT_SLOT + u32::try_from(segment).expect("RAM has a limit");
         let mut slots = self.slots.lock();
         if let Some(range) = range {
             self.set_slot(slot, &range, slots.dirty_logging)?;

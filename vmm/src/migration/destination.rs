@@ -116,6 +116,8 @@ impl<'a> Destination<'a> {
     ) -> Result<IncomingVm> {
         let VmOffer { mut manifest, table, process: source, scheduled_file } = offer;
         let host = &self.operation.shared.host;
+        // Single pages arrive and are dropped, which reserved huge pages do not allow.
+        manifest.config.huge_pages = false;
         overrides.apply(&mut manifest.config)?;
         if table.is_some() != manifest.config.remote_memory.is_some() {
             return Err(ToDestination::malformed("remote memory and its segment table apart"));
@@ -279,7 +281,7 @@ impl<'a> Destination<'a> {
                 session.handle_event(DestinationEvent::Started);
                 continue;
             };
-            machine.backends.disks().for_each(|disk| disk.unlock());
+            machine.backends.unlock_disks();
             let cannot_run = Some("it starts by itself once its disks can be locked");
             let restrictions = ResolveRestrictions { cannot_run, ..ResolveRestrictions::default() };
             let resolution = session

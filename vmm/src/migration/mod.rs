@@ -33,7 +33,8 @@
 //!    source replies `Bye`.
 //!
 //! On each side, [`Progress`] (`progress.rs`) holds the report that users see, and passes their
-//! requests (cancel, change limits, hand off, resolve) to the migration's thread.
+//! requests (cancel, change limits, hand off, resolve) to the migration's thread. `streaming.rs` uses
+//! the same report for saving a VM to a pipe.
 
 mod connector;
 mod convergence;
@@ -48,9 +49,9 @@ mod listener;
 mod process;
 mod progress;
 mod ram_sender;
-
 mod session;
 mod source;
+pub(crate) mod streaming;
 mod wire;
 
 use net::Endpoint;

@@ -111,6 +111,7 @@ impl<'a> Source<'a> {
 
     /// Runs the five phases. The control link is left in `link`, for the last message.
     fn migrate(&mut self, link: &mut Option<SourceLink>, config: VmConfig) -> Result<()> {
+        self.machine.ram.wait_until_loaded()?;
         let control = link.insert(self.connector.control_link(Purpose::Offer, self.timeout)?);
         self.progress.interrupt_on_cancel(&control.stream);
         self.prepare(control, config)?;
@@ -359,7 +360,7 @@ impl<'a> Source<'a> {
             // The VMM is exiting, and has given the segments back.
             return Err(MigrationError::Cancelled.into());
         }
-        self.machine.backends.disks().for_each(|disk| disk.unlock());
+        self.machine.backends.unlock_disks();
         self.state = self.state.next(SourceEvent::Go);
         if let Some(link) = link {
             // A send that fails may still have arrived, so it is treated like a missing reply.

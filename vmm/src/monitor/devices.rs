@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use devices::{RateLimit, Stall};
+use devices::{BlockCounters, RateLimit, Stall};
 use disk_path::DiskFormat;
 
 use super::Vmm;
@@ -20,6 +20,12 @@ impl Vmm {
     /// The size in bytes of drive `id`, or `None` if there is no such drive or it uses vhost-user.
     pub fn drive_size(&self, id: &str) -> Option<u64> {
         Some(self.shared.machine().ok()?.backends.drive(id)?.disk().size())
+    }
+
+    /// What drive `id` has done, or zeros if there is no such drive.
+    pub fn drive_counters(&self, id: &str) -> BlockCounters {
+        let backend = self.shared.machine().ok().and_then(|machine| machine.backends.drive(id));
+        backend.map(|backend| *backend.counters.lock()).unwrap_or_default()
     }
 
     /// The format that a running VM's drive has been opened with.
@@ -57,7 +63,7 @@ impl Vmm {
             machine.while_paused(|| {
                 machine.backends.wait_for_requests()?;
                 // The same image may be opened again, to find its new size.
-                machine.backends.sync_drive(id, backend)?;
+                machine.backends.sync_drive(id, &backend)?;
                 drive.probe(self.settings().timeout)?;
                 let disk = drive.open(self.settings().timeout)?;
                 backend.disk().unlock();
@@ -79,7 +85,7 @@ impl Vmm {
         let _operation = self.shared.lock_operation("a change of limits")?;
         let machine = self.shared.machine()?;
         let networks = &mut self.shared.state.lock().config.networks;
-        let mut nics = networks.iter_mut().zip(&machine.backends.nics);
+        let mut nics = networks.iter_mut().zip(machine.backends.nics());
         let (settings, nic) = nics
             .find(|(settings, _)| settings.id == id)
             .ok_or_else(|| ConfigError::NoSuch("network interface", id.into()))?;

@@ -1,12 +1,14 @@
 //! The monitor: [`Vmm`], with the commands that every front end calls, and the main loop.
 //!
 //! A command that changes the VM holds the operation lock (see `crate::shared`), and a query does
-//! not. The commands for devices are in `devices`, those for the VM's size in `resizing`, and those
-//! for checkpoints in `checkpoints`.
+//! not. The commands for devices are in `devices` and `hotplug`, those for the VM's size in `resizing`, and those
+//! that save it in `snapshots` and `checkpoints`.
 
 mod checkpoints;
 mod devices;
+mod hotplug;
 mod resizing;
+mod snapshots;
 mod stalls;
 mod stock_kernel;
 
@@ -16,7 +18,7 @@ use std::sync::Arc;
 use std::sync::mpsc::Receiver;
 use std::time::Duration;
 
-use ::devices::Console;
+use ::devices::{Console, MmdsStore};
 use net::Endpoint;
 use parking_lot::Mutex;
 use remote_mem::{Pager, Region};
@@ -29,11 +31,11 @@ use crate::kvm::StopReason;
 use crate::machine::Machine;
 use crate::migration::{self, MigrationError};
 use crate::shared::Shared;
-use crate::snapshot::Snapshot;
 use crate::x86::BootImages;
 use crate::{
-    Error, Event, ExitReason, MemoryReport, MemoryState, MigrationReport, MigrationRequest,
-    MigrationStatus, OnReboot, Overrides, Phase, RemoteMemoryChange, Result, VmConfig, ram,
+    Error, Event, ExitReason, Firmware, MemoryReport, MemoryState, MigrationReport,
+    MigrationRequest, MigrationStatus, OnReboot, Overrides, Phase, RemoteMemoryChange, Result,
+    VmConfig, ram,
 };
 
 /// Keeps a guest that crashes at once from keeping the host busy, and from filling its log.
@@ -83,6 +85,13 @@ impl Vmm {
         }
     }
 
+    /// Whether the guest is paused because it has shut down: see [`Settings::pauses_on_shutdown`].
+    pub fn has_shut_down(&self) -> bool {
+        let has_stopped =
+            |machine: Arc<Machine>| !machine.is_running() && machine.vm.stop.lock().is_some();
+        self.settings().pauses_on_shutdown && self.shared.machine().is_ok_and(has_stopped)
+    }
+
     /// Why the guest that has been booted is unlikely to work on this host, if there is a reason.
     pub fn boot_warning(&self) -> Option<&'static str> {
         self.shared.state.lock().boot_warning
@@ -112,6 +121,11 @@ impl Vmm {
         Ok(())
     }
 
+    /// The document of the metadata service, which may be changed at any time.
+    pub fn metadata(&self) -> &MmdsStore {
+        &self.shared.host.metadata
+    }
+
     /// Sends the console's output to `file`, for a VM that has not started.
     pub fn set_console_output(&self, file: std::fs::File) -> Result<()> {
         let _operation = self.shared.lock_idle("a change of console")?;
@@ -129,9 +143,11 @@ impl Vmm {
         self.shared.machine().map(|machine| machine.vcpus.thread_ids()).unwrap_or_default()
     }
 
-    /// Boots the VM. If that fails, nothing is left of the attempt.
+    /// Boots the VM. If that fails, nothing is left of the attempt. A VM from a snapshot is only
+    /// resumed, because some of Firecracker's clients start it after loading it.
     pub fn start(&self) -> Result<()> {
-        self.boot(true)
+        let was_loaded = self.shared.state.lock().was_loaded;
+        if was_loaded { self.resume() } else { self.boot(true) }
     }
 
     /// Like [`Self::start`], but leaves the guest paused before its first instruction.
@@ -143,11 +159,14 @@ impl Vmm {
         let operation = self.shared.lock_idle("the start of the VM")?;
         let mut config = self.config();
         self.settings().apply_defaults(&mut config);
+        config.firmware.iter_mut().try_for_each(Firmware::measure)?;
         config.validate()?;
         let machine = Machine::boot(&config, &self.shared.host)?;
         machine.acquire_and_run(run)?;
-        let warning =
-            config.boot.as_ref().and_then(|boot| stock_kernel::boot_warning(&boot.kernel));
+        let warning = match &config.boot {
+            Some(boot) => stock_kernel::boot_warning(&boot.kernel),
+            None => crate::check_hardware_virtualisation().err(),
+        };
         if let Some(warning) = warning {
             log::warn!("{warning}");
         }
@@ -172,6 +191,9 @@ impl Vmm {
     /// Resumes a paused VM: at once, or as soon as no drive is [stalled](Self::stalled_drives).
     pub fn resume(&self) -> Result<()> {
         let _operation = self.shared.lock_operation("a resumption")?;
+        if self.has_shut_down() {
+            return Err(Error::ShutDown);
+        }
         stalls::resume(&*self.shared.machine()?)
     }
 
@@ -202,8 +224,10 @@ impl Vmm {
 
     /// Resets `machine` and tells the observers. The caller holds the operation lock.
     fn restart(&self, machine: &Machine, by_guest: bool) -> Result<()> {
+        check_boot_images(&self.config())?;
+        machine.board.hotplug.eject_requested();
+        self.remove_ejected(machine);
         let config = self.config();
-        check_boot_images(&config)?;
         machine.reset(&config, || self.shared.is_quitting())?;
         self.shared.host.observers.notify(Event::Reset { by_guest });
         Ok(())
@@ -271,38 +295,6 @@ impl Vmm {
     pub fn local_ram(&self) -> Option<Arc<Region>> {
         let machine = self.shared.machine().ok()?;
         machine.ram.remote.is_none().then(|| machine.ram.region.clone())
-    }
-
-    /// Saves the VM to the files `state` and `memory`. Fails unless it is paused.
-    pub fn create_snapshot(&self, state: &Path, memory: &Path) -> Result<()> {
-        let _operation = self.shared.lock_operation("a snapshot")?;
-        let machine = self.shared.machine()?;
-        if machine.is_running() {
-            return Err(Error::NotPaused);
-        }
-        self.config().check_migratable()?;
-        Snapshot::create(&machine, self.config(), state, memory)
-    }
-
-    /// Loads the VM from a snapshot, and resumes it if `run` is set. Its RAM goes onto bricks if
-    /// remote memory has been configured.
-    pub fn load_snapshot(
-        &self,
-        state: &Path,
-        memory: &Path,
-        overrides: &Overrides,
-        run: bool,
-    ) -> Result<()> {
-        let operation = self.shared.lock_idle("the loading of a snapshot")?;
-        let mut snapshot = Snapshot::open(state, memory)?;
-        snapshot.manifest.config.remote_memory = self.config().remote_memory;
-        self.settings().apply_defaults(&mut snapshot.manifest.config);
-        overrides.apply(&mut snapshot.manifest.config)?;
-        let machine = snapshot.restore(memory, overrides.stale_clocks, &self.shared.host)?;
-        machine.acquire_and_run(run)?;
-        operation.install(machine.into(), snapshot.manifest.config);
-        self.shared.state.lock().listener = None;
-        Ok(())
     }
 
     /// Starts to listen at `url` for an incoming migration, until a VM has arrived.
@@ -390,13 +382,16 @@ impl Vmm {
             };
             // During a migration the request travels with the VM.
             let (operation, machine) = (self.shared.lock_unless_ending(), self.shared.machine());
-            if machine.as_ref().is_ok_and(|machine| machine.is_taken_over()) {
-                break Err(Error::TakenOver);
+            if let Ok(Err(error)) = machine.as_ref().map(|machine| machine.check_has_ram()) {
+                break Err(error);
             }
             let (Some(_operation), Ok(machine)) = (operation, machine) else { continue };
             let stop = machine.vm.stop.lock().clone();
             match (stop, self.config().on_reboot) {
-                (None, _) => stalls::reconcile(&machine, &self.shared.host.observers),
+                (None, _) => {
+                    self.remove_ejected(&machine);
+                    stalls::reconcile(&machine, &self.shared.host.observers);
+                }
                 (Some(StopReason::Reset), OnReboot::Restart) => {
                     log::info!("the guest reboots");
                     std::thread::sleep(REBOOT_DELAY);
@@ -405,6 +400,13 @@ impl Vmm {
                     }
                 }
                 (Some(StopReason::Crash(cause)), _) => break Err(Error::Crashed(cause)),
+                (Some(stop), _) if self.settings().pauses_on_shutdown => {
+                    if machine.is_running() {
+                        let by_reset = matches!(stop, StopReason::Reset);
+                        self.shared.host.observers.notify(Event::Shutdown { by_reset });
+                        stalls::pause(&machine);
+                    }
+                }
                 (Some(StopReason::Reset), _) => break Ok(ExitReason::Reboot),
                 (Some(StopReason::PowerOff), _) => break Ok(ExitReason::PowerOff),
             }
@@ -426,8 +428,9 @@ impl Vmm {
     }
 }
 
-/// Checks that the kernel and the initrd of `config` can be opened.
+/// Checks that the kernel and the initrd of `config`, or its firmware, can be opened.
 fn check_boot_images(config: &VmConfig) -> Result<()> {
+    config.firmware.iter().try_for_each(|firmware| firmware.read_image().map(drop))?;
     if let Some(boot) = &config.boot {
         BootImages::open(boot)?;
     }

@@ -111,7 +111,7 @@ impl Vmm {
     /// Sets how often the guest is asked for statistics. They cannot be turned on or off (an
     /// interval of 0) after the VM has started.
     pub fn set_statistics_interval(&self, seconds: u16) -> Result<()> {
-        self.resize(true, |config, has_started| {
+        self.resize(false, |config, has_started| {
             let previous = std::mem::replace(
                 &mut config.resizing.balloon_mut()?.statistics_interval_s,
                 seconds,

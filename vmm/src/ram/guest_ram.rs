@@ -1,8 +1,8 @@
 //! The RAM of one machine, and the ownership of its lease.
 
 use std::path::Path;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -12,6 +12,7 @@ use super::layout::Layout;
 use super::remote::RemoteRam;
 use super::trace::{self, Trace};
 use crate::config::remote_memory;
+use crate::snapshot::LazyLoad;
 use crate::{Access, ConfigError, Error, Result, Settings, VmConfig};
 
 const CLEAR_RETRY_DELAY: Duration = Duration::from_millis(100);
@@ -24,9 +25,10 @@ pub(crate) struct Ram {
     pub(crate) remote: Option<RemoteRam>,
     /// Whether this process is sure that the VM is its own. Only then does it free the segments.
     owned: AtomicBool,
-    /// Whether private pages may be missing, because the source of a migration has yet to send
-    /// them.
+    /// Whether private pages may be missing, because a migration or a snapshot has yet to deliver them.
     pub(crate) incomplete: Arc<AtomicBool>,
+    /// The snapshot that fills the RAM while the guest runs.
+    pub(crate) lazy_load: OnceLock<LazyLoad>,
     trace: Mutex<Option<Trace>>,
 }
 
@@ -47,10 +49,15 @@ impl Ram {
             owned: is_new.into(),
             layout,
             incomplete: Arc::default(),
+            lazy_load: OnceLock::new(),
             trace: None.into(),
         };
         let Some(remote_config) = &config.remote_memory else {
-            if config.has_vhost_user() {
+            if config.huge_pages {
+                region
+                    .back_with_hugetlb()
+                    .map_err(|_| Error::NoHugePages(config.memory_mib / 2))?;
+            } else if config.has_vhost_user() {
                 region.back_with_memfd()?;
             }
             region.prefer_huge_pages();
@@ -140,8 +147,14 @@ impl Ram {
         }
     }
 
+    /// Waits until any snapshot that the VM is from has been read in full.
+    pub(crate) fn wait_until_loaded(&self) -> Result<()> {
+        self.lazy_load.get().map_or(Ok(()), LazyLoad::wait)
+    }
+
     /// Fails if [`Self::clear`] could never finish.
     pub(crate) fn check_clearable(&self) -> Result<()> {
+        self.wait_until_loaded()?;
         match self.remote.as_ref().map(|remote| (remote, remote.lease().health())) {
             _ if self.incomplete.load(Ordering::SeqCst) => {
                 Err(Error::CannotRestart("its migration has not delivered all of its RAM".into()))

@@ -129,7 +129,7 @@ impl RamPool {
         self.vm.mark_dirty(&range);
     }
 
-    /// Fails while a migration's source has pages left to deliver. Until then, a missing page does
+    /// Fails while a migration or a snapshot has pages left to deliver. Until then, a missing page does
     /// not stand for zeros.
     fn check_complete(&self) -> std::result::Result<(), PoolError> {
         if self.incomplete.load(Ordering::SeqCst) { Err(PoolError::Busy) } else { Ok(()) }

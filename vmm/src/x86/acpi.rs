@@ -1,8 +1,8 @@
 //! The ACPI tables, from which the guest learns of its vCPUs, its PCI bus and its power registers.
 
-use acpi_tables::aml::{
-    self, AddressSpace, AddressSpaceCacheable, EISAName, Name, ResourceTemplate,
-};
+use std::ops::Range;
+
+use acpi_tables::aml::{self, EISAName, Name, ResourceTemplate};
 use acpi_tables::facs::FACS;
 use acpi_tables::fadt::{FADTBuilder, Flags};
 use acpi_tables::gas::{self, AccessSize, GAS};
@@ -13,48 +13,71 @@ use acpi_tables::rsdp::Rsdp;
 use acpi_tables::sdt::Sdt;
 use acpi_tables::xsdt::XSDT;
 use acpi_tables::{Aml, AmlSink};
-use devices::{AcpiPm, I8042, ResetPort, Rtc, Serial, VirtioMmio};
+use devices::{AcpiPm, AcpiTimer, I8042, ResetControl, ResetPort, Rtc, Serial, VirtioMmio};
 
-use super::{IO_APIC, LOCAL_APIC, PCI_WINDOW, low, numa, vmgenid};
+use super::{IO_APIC, LOCAL_APIC, acpi_pci, low, numa, vmgenid};
 use crate::VmConfig;
 
 /// The size of the header that every system description table starts with.
 const HEADER_SIZE: u32 = 36;
 const DSDT_REVISION: u8 = 6;
 /// The FACS needs this alignment, and every other table gets it too.
-const TABLE_ALIGNMENT: usize = 64;
+pub(super) const TABLE_ALIGNMENT: usize = 64;
 const OEM_ID: [u8; 6] = *b"BRICK ";
 const OEM_TABLE_ID: [u8; 8] = *b"BRICKVM ";
 
-fn narrow<T: TryFrom<u64>>(value: impl Into<u64>) -> T {
+pub(super) fn narrow<T: TryFrom<u64>>(value: impl Into<u64>) -> T {
     T::try_from(value.into()).ok().expect("ports, lines and vCPUs are small numbers")
 }
 
-/// Returns all of the tables, laid out for the address `low::ACPI`. The RSDP comes first.
-pub(super) fn tables(config: &VmConfig) -> Vec<u8> {
-    let mut bytes = vec![0; Rsdp::len()];
+/// The offset of a pointer in its table, and its size.
+type Pointer = (usize, u8);
+
+/// All of the tables but the RSDP, one after another.
+pub(super) struct Tables {
+    pub(super) bytes: Vec<u8>,
+    /// Where the FADT and the XSDT are in `bytes`, each with its pointers.
+    pub(super) linked: [(Range<usize>, Vec<Pointer>); 2],
+    /// The RSDP, which points to the XSDT.
+    pub(super) root: Vec<u8>,
+}
+
+/// Builds the tables, laid out for the address `base`.
+pub(super) fn tables(config: &VmConfig, base: u64) -> Tables {
+    /// The offsets in the FADT of `FIRMWARE_CTRL` and `DSDT`, and their sizes.
+    const FADT_POINTERS: [Pointer; 2] = [(36, 4), (40, 4)];
+    let mut bytes = Vec::new();
     let mut append = |table: &dyn Aml| {
         bytes.resize(bytes.len().next_multiple_of(TABLE_ALIGNMENT), 0);
-        let address = low::ACPI + bytes.len() as u64;
+        let start = bytes.len();
         table.to_aml_bytes(&mut bytes);
-        address
+        start..bytes.len()
     };
-    let fadt =
-        fadt().dsdt_64(append(&dsdt(config))).firmware_ctrl_64(append(&FACS::new())).finalize();
-    let mut xsdt = XSDT::new(OEM_ID, OEM_TABLE_ID, 1);
-    xsdt.add_entry(append(&fadt));
-    xsdt.add_entry(append(&madt(config.vcpus)));
+    let address = |table: &Range<usize>| base + table.start as u64;
+    let [facs, dsdt] =
+        [append(&FACS::new()), append(&dsdt(config))].map(|table| narrow(address(&table)));
+    let fadt = append(&fadt(config).firmware_ctrl_32(facs).dsdt_32(dsdt).finalize());
+    let mut listed = vec![fadt.clone(), append(&madt(config.vcpus))];
     if let Some((srat, slit)) = numa::tables(config, OEM_ID, OEM_TABLE_ID) {
-        xsdt.add_entry(append(&srat));
-        xsdt.add_entry(append(&slit));
+        listed.extend([append(&srat), append(&slit)]);
     }
-    let root = Rsdp::new(OEM_ID, append(&xsdt));
-    bytes[..Rsdp::len()].copy_from_slice(zerocopy::IntoBytes::as_bytes(&root));
-    bytes
+    let mut xsdt = XSDT::new(OEM_ID, OEM_TABLE_ID, 1);
+    listed.iter().for_each(|table| xsdt.add_entry(address(table)));
+    let xsdt = append(&xsdt);
+    let entries = (HEADER_SIZE as usize..xsdt.len()).step_by(8).map(|offset| (offset, 8)).collect();
+    let root = zerocopy::IntoBytes::as_bytes(&Rsdp::new(OEM_ID, address(&xsdt))).to_vec();
+    Tables { bytes, linked: [(fadt, FADT_POINTERS.into()), (xsdt, entries)], root }
+}
+
+/// Returns the RSDP and then the tables, laid out for the address `low::ACPI`.
+pub(super) fn tables_for_kernel(config: &VmConfig) -> Vec<u8> {
+    let Tables { bytes, mut root, .. } = tables(config, low::ACPI + TABLE_ALIGNMENT as u64);
+    root.resize(TABLE_ALIGNMENT, 0);
+    [root, bytes].concat()
 }
 
 /// Builds the FADT, which locates the power management and reset registers.
-fn fadt() -> FADTBuilder {
+fn fadt(config: &VmConfig) -> FADTBuilder {
     /// "VGA Not Present" in the FADT's `IAPC_BOOT_ARCH`.
     const NO_VGA: u16 = 1 << 2;
     // `SlpButton` says that there is no fixed sleep button. There is a fixed power button.
@@ -67,9 +90,14 @@ fn fadt() -> FADTBuilder {
     (fadt.gpe0_blk, fadt.gpe0_blk_len) = (narrow::<u32>(AcpiPm::GPE_PORTS.start).into(), 2);
     fadt.century = Rtc::CENTURY;
     fadt.iapc_boot_arch = NO_VGA.into();
-    fadt.reset_reg =
-        GAS::new(gas::AddressSpace::SystemIo, 8, 0, AccessSize::ByteAccess, ResetPort::PORTS.start);
-    fadt.reset_value = ResetPort::COMMAND;
+    let (mut port, mut value) = (ResetPort::PORTS.start, ResetPort::COMMAND);
+    // Linux takes time to check the timer, so a kernel that is booted directly is not offered it.
+    if config.firmware.is_some() {
+        (fadt.pm_tmr_blk, fadt.pm_tmr_len) = (narrow::<u32>(AcpiTimer::PORTS.start).into(), 4);
+        (port, value) = (ResetControl::PORTS.start, ResetControl::COMMAND);
+    }
+    fadt.reset_reg = GAS::new(gas::AddressSpace::SystemIo, 8, 0, AccessSize::ByteAccess, port);
+    fadt.reset_value = value;
     fadt
 }
 
@@ -103,15 +131,13 @@ fn madt(vcpus: u32) -> MADT {
 /// generation ID, and the soft-off state S5.
 fn dsdt(config: &VmConfig) -> Sdt {
     let mut body = Vec::new();
+    acpi_pci::describe(config, &mut body);
     let mut device = |path: &str, id, resources: Vec<&dyn Aml>| {
         let id = Name::new("_HID".into(), &EISAName::new(id));
         let resources = Name::new("_CRS".into(), &ResourceTemplate::new(resources));
         let unit = Name::new("_UID".into(), &aml::ZERO);
         aml::Device::new(path.into(), vec![&id, &unit, &resources]).to_aml_bytes(&mut body);
     };
-    let (uncached, last) = (AddressSpaceCacheable::NotCacheable, PCI_WINDOW.end - 1);
-    let window = AddressSpace::new_memory(uncached, true, PCI_WINDOW.start, last, None);
-    device("\\_SB_.PCI0", "PNP0A03", vec![&AddressSpace::new_bus_number(0_u16, 0), &window]);
     for (path, id, ports, line) in [
         ("\\_SB_.COM1", "PNP0501", Serial::PORTS, Serial::IRQ),
         ("\\_SB_.RTC_", "PNP0B00", Rtc::PORTS, Rtc::IRQ),
@@ -147,7 +173,7 @@ fn dsdt(config: &VmConfig) -> Sdt {
         )
         .to_aml_bytes(&mut body);
     }
-    vmgenid::describe(&mut body);
+    vmgenid::describe(config, &mut body);
     Name::new("_S5_".into(), &aml::Package::new(vec![&aml::ZERO, &aml::ZERO]))
         .to_aml_bytes(&mut body);
 

@@ -16,15 +16,15 @@ use linux_loader::loader::{BzImage, Elf, KernelLoader, PvhBootCapability};
 use vm_memory::{ByteValued, Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryRegion};
 
 use super::entry::EntryPoint;
-use super::{acpi, low};
+use super::{acpi, low, mptable, smbios};
 use crate::kvm::Vcpu;
 use crate::{BootSource, Result, VmConfig};
 
 /// Linux's `COMMAND_LINE_SIZE` on x86, less the final NUL.
 const MAX_COMMAND_LINE: usize = 2047;
 // Types of ranges in the memory map, which PVH shares with E820.
-const E820_RAM: u32 = 1;
-const E820_RESERVED: u32 = 2;
+pub(super) const E820_RAM: u32 = 1;
+pub(super) const E820_RESERVED: u32 = 2;
 /// The offset of `e_machine` in an ELF header, and its value for x86-64.
 const ELF_MACHINE_OFFSET: u64 = 18;
 const EM_X86_64: u16 = 62;
@@ -46,7 +46,7 @@ const COMPRESSORS: [(&str, &[u8]); 7] = [
     ("lzma", b"\x5d\0\0"),
 ];
 
-/// Why a kernel cannot be started.
+/// Why a kernel or firmware cannot be started.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "the messages say it")]
@@ -73,6 +73,15 @@ pub enum BootError {
         "the kernel's command line must be at most {MAX_COMMAND_LINE} bytes, with no NUL in it"
     )]
     CommandLine,
+    #[error(
+        "{0:?} is not firmware, which has a multiple of 4 KiB up to 4 MiB; Debian's packages ovmf and \
+         seabios have some"
+    )]
+    NotFirmware(PathBuf),
+    #[error("the firmware {0:?} has changed its size since the VM was started; start it afresh")]
+    FirmwareResized(PathBuf),
+    #[error("the firmware would find nothing to boot: {0}")]
+    NothingToBoot(&'static str),
 }
 
 /// The open files of a [`BootSource`].
@@ -83,12 +92,12 @@ pub(crate) struct BootImages<'a> {
     initrd: Option<(File, u64)>,
 }
 
-fn unreadable(role: &'static str, path: &Path) -> impl Fn(io::Error) -> BootError {
+pub(super) fn unreadable(role: &'static str, path: &Path) -> impl Fn(io::Error) -> BootError {
     move |cause| BootError::Unreadable { role, path: path.to_owned(), cause }
 }
 
 /// Opens a regular file, and returns it with its size.
-fn open(role: &'static str, path: &Path) -> std::result::Result<(File, u64), BootError> {
+pub(super) fn open(role: &'static str, path: &Path) -> std::result::Result<(File, u64), BootError> {
     let with_size = |file: File| match file.metadata()? {
         metadata if metadata.is_file() => Ok((file, metadata.len())),
         _ => Err(io::Error::other("it is not a file")),
@@ -144,11 +153,18 @@ impl<'a> BootImages<'a> {
             EntryPoint::Pvh(_) => start_info(memory_map(config), initrd),
             EntryPoint::Linux(_) => zero_page(memory_map(config), initrd, kernel.header),
         };
-        let structures = [
+        let mut structures = vec![
             (low::BOOT_INFO, info),
             (low::COMMAND_LINE.into(), [command_line.as_bytes(), &[0]].concat()),
-            (low::ACPI, acpi::tables(config)),
+            (low::ACPI, acpi::tables_for_kernel(config)),
         ];
+        if config.system.is_some() {
+            let tables = smbios::tables(config, low::SMBIOS + u64::from(smbios::ANCHOR_SIZE));
+            structures.push((low::SMBIOS, tables.concat()));
+        }
+        if config.has_kernel_argument("acpi=off") {
+            structures.push((low::RAM_END, mptable::table(config.vcpus, low::RAM_END)));
+        }
         for (address, bytes) in structures.into_iter().chain(kernel.entry.tables()) {
             memory.write_slice(&bytes, GuestAddress(address)).expect("every VM has its first MiB");
         }

@@ -167,9 +167,9 @@ impl CpuModel {
         Ok(())
     }
 
-    /// Gives `vcpu` this model, as core `id` of one socket with `count` cores.
-    pub(crate) fn apply(&self, vcpu: &Vcpu, id: u32, count: u32) -> Result<()> {
-        let cpuid = CpuId::from_entries(&self.cpuid.for_vcpu(id, count).0)
+    /// Gives `vcpu` this model, as vCPU `id` of the VM with this `config`.
+    pub(crate) fn apply(&self, vcpu: &Vcpu, id: u32, config: &crate::VmConfig) -> Result<()> {
+        let cpuid = CpuId::from_entries(&self.cpuid.for_vcpu(id, config.vcpus, config.smt).0)
             .map_err(|error| Error::restore("CPUID", error))?;
         vcpu.fd.set_tsc_khz(self.tsc_khz).map_err(Error::system("set the TSC's frequency"))?;
         vcpu.fd.set_cpuid2(&cpuid).map_err(Error::system("set CPUID"))?;

@@ -221,9 +221,11 @@ impl Cpuid {
         });
     }
 
-    /// Returns the table of core `id` in one socket of `count` cores, each with one thread.
-    pub(super) fn for_vcpu(&self, id: u32, count: u32) -> Self {
-        let core_bits = count.next_power_of_two().ilog2();
+    /// Returns the table of vCPU `id` in one socket of `count`. With `smt`, each core has two of them.
+    pub(super) fn for_vcpu(&self, id: u32, count: u32, smt: bool) -> Self {
+        let (core_bits, thread_bits) =
+            (count.next_power_of_two().ilog2(), u32::from(smt && count > 1));
+        let threads = 1 << thread_bits;
         let mut cpuid = self.clone();
         cpuid.set(HTT, count > 1);
         // On AMD's processors, this bit says that leaf 1 counts cores and not threads.
@@ -232,23 +234,28 @@ impl Cpuid {
         }
         for entry in &mut cpuid.0 {
             // A cache's EAX has its level from bit 5, and from bit 14 how many other processors share
-            // it. Only the third level is shared.
-            let sharing = if entry.eax >> 5 & 7 == 3 { count - 1 } else { 0 } << 14;
+            // it. Only the third level is shared between cores.
+            let sharing = if entry.eax >> 5 & 7 == 3 { count - 1 } else { threads - 1 } << 14;
             match entry.function {
                 // EBX has the APIC id from bit 24, and the number of processors from bit 16.
                 FEATURES_LEAF => entry.ebx = entry.ebx & 0xffff | id << 24 | count << 16,
                 // EAX has the number of cores, less one, from bit 26.
                 INTEL_CACHE_LEAF if entry.eax != 0 => {
-                    entry.eax = entry.eax & 0x3fff | sharing | (count - 1) << 26
+                    entry.eax = entry.eax & 0x3fff | sharing | (count / threads - 1) << 26
                 }
                 ADDRESS_SIZES_LEAF => entry.ecx = core_bits << 12 | (count - 1),
                 AMD_CACHE_LEAF => entry.eax = entry.eax & 0x3fff | sharing,
-                AMD_TOPOLOGY_LEAF => (entry.eax, entry.ebx, entry.ecx) = (id, id, 0),
+                // EBX has the core's id, and from bit 8 its number of threads, less one.
+                AMD_TOPOLOGY_LEAF => {
+                    (entry.eax, entry.ebx, entry.ecx) =
+                        (id, id >> thread_bits | (threads - 1) << 8, 0)
+                }
                 _ => {}
             }
         }
         // Leaf 0xb lists the level of threads, the level of cores, and an end.
-        for (index, shift, members, kind) in [(0, 0, 1, 1), (1, core_bits, count, 2), (2, 0, 0, 0)]
+        for (index, shift, members, kind) in
+            [(0, thread_bits, threads, 1), (1, core_bits, count, 2), (2, 0, 0, 0)]
         {
             cpuid.0.push(subleaf(
                 EXTENDED_TOPOLOGY_LEAF,

@@ -2,13 +2,19 @@
 //! register state.
 
 mod acpi;
+mod acpi_pci;
 mod boot;
+pub(crate) mod bootable;
 mod cpu_model;
 mod cpuid;
 mod entry;
+pub(crate) mod firmware;
+mod mptable;
 mod msrs;
 mod numa;
+mod smbios;
 mod state;
+mod table_loader;
 pub(crate) mod vmgenid;
 
 use std::ops::Range;
@@ -23,7 +29,7 @@ pub use cpu_model::{CpuError, host_cpu_features};
 pub(crate) use msrs::MsrList;
 pub(crate) use state::KvmState;
 
-use crate::{Error, Result};
+use crate::{Error, Result, VmConfig};
 
 /// Where the boot structures go in the first MiB of guest-physical memory.
 mod low {
@@ -37,6 +43,8 @@ mod low {
     pub(super) const ACPI: u64 = 0xe_0000;
     /// In the reserved range that the ACPI tables start, and well past their end.
     pub(super) const GENERATION_ID: u64 = 0xe_f000;
+    /// The start of the range in which guests search for SMBIOS.
+    pub(super) const SMBIOS: u64 = 0xf_0000;
     pub(super) const END: u64 = 0x10_0000;
 }
 
@@ -48,14 +56,24 @@ const HIGH_RAM_START: u64 = 1 << 32;
 const FREE_IRQS: [u32; 8] = [5, 6, 7, 10, 11, 12, 14, 15];
 const IO_APIC: u32 = 0xfec0_0000;
 const LOCAL_APIC: u32 = 0xfee0_0000;
-/// The three pages that `KVM_SET_TSS_ADDR` needs on Intel's processors.
-const TSS: usize = 0xfffb_d000;
+/// The pages that KVM needs on Intel's processors: an identity page table, and then three for a TSS.
+/// They are below the firmware.
+const KVM_PAGES: Range<u32> = 0xfeff_c000..0xff00_0000;
 
 /// Returns an address and an interrupt line for each virtio-mmio device. The devices share the free
 /// lines of the PIC, which is all that a guest has with `noapic`.
 pub(crate) fn virtio_mmio_resources() -> impl Iterator<Item = (u32, u32)> {
     let addresses = (IO_APIC + 0x1_0000..LOCAL_APIC).step_by(devices::VirtioMmio::SIZE as usize);
     addresses.zip(FREE_IRQS.into_iter().cycle())
+}
+
+/// Returns the addresses at which the guest may put BARs. Firmware uses all above its RAM and 2 GiB.
+pub(crate) fn pci_window(config: &VmConfig) -> Range<u32> {
+    let ram_end = u32::try_from(config.memory_size()).unwrap_or(u32::MAX);
+    match config.firmware {
+        Some(_) => ram_end.clamp(1 << 31, PCI_WINDOW.start)..PCI_WINDOW.end,
+        None => PCI_WINDOW,
+    }
 }
 
 /// Splits `size` bytes of RAM around the 32-bit hole, and returns each part's address and size.
@@ -81,7 +99,8 @@ pub(crate) fn guest_address(offset: usize) -> u64 {
 pub(crate) fn create_irqchip_and_pit(vm: &VmFd) -> Result<()> {
     let pit = kvm_pit_config { flags: KVM_PIT_SPEAKER_DUMMY, ..Default::default() };
     let added = vm
-        .set_tss_address(TSS)
+        .set_identity_map_address(KVM_PAGES.start.into())
+        .and_then(|()| vm.set_tss_address(KVM_PAGES.start as usize + remote_mem::PAGE_SIZE))
         .and_then(|()| vm.create_irq_chip())
         .and_then(|()| vm.create_pit2(pit));
     added.map_err(Error::system("create the interrupt controllers"))

@@ -8,30 +8,35 @@ use acpi_tables::{Aml, AmlSink};
 use devices::{AcpiPm, Memory};
 use vm_memory::{Bytes, GuestAddress};
 
-use super::low;
-use crate::{Error, Result};
+use super::{firmware, low};
+use crate::{Error, Result, VmConfig};
 
 const DEVICE: &str = "\\_SB_.VGEN";
 /// The value of the notification that says that the ID has changed.
 const ID_CHANGED: u8 = 0x80;
 
-/// Writes a new random ID to guest RAM. [`AcpiPm::signal_new_generation`] notifies the guest of it.
-pub(crate) fn renew(memory: &Memory) -> Result<()> {
+/// Returns the guest address of the ID.
+pub(crate) fn address(config: &VmConfig) -> u64 {
+    if config.firmware.is_some() { firmware::hidden_ram(config).start } else { low::GENERATION_ID }
+}
+
+/// Writes a new random ID at its [`address`]. [`AcpiPm::GENERATION_GPE`] notifies the guest of it.
+pub(crate) fn renew(memory: &Memory, address: u64) -> Result<()> {
     let mut id = [0; 16];
     getrandom::fill(&mut id)
         .map_err(|cause| std::io::Error::other(cause.to_string()))
         .map_err(Error::system("make a VM generation ID"))?;
-    memory.write_slice(&id, GuestAddress(low::GENERATION_ID)).expect("every VM has its first MiB");
+    memory.write_slice(&id, GuestAddress(address)).expect("it is in RAM");
     Ok(())
 }
 
 /// Describes the device, and the handler of the event that announces a new ID, for the DSDT.
-pub(super) fn describe(sink: &mut dyn AmlSink) {
+pub(super) fn describe(config: &VmConfig, sink: &mut dyn AmlSink) {
     let id = Name::new("_HID".into(), &"VMGENCTR");
     let compatible = Name::new("_CID".into(), &"VM_Gen_Counter");
     let display_name = Name::new("_DDN".into(), &"VM_Gen_Counter");
     // The low half of the address, and the high half.
-    let address = Name::new("ADDR".into(), &Package::new(vec![&low::GENERATION_ID, &aml::ZERO]));
+    let address = Name::new("ADDR".into(), &Package::new(vec![&address(config), &aml::ZERO]));
     aml::Device::new(DEVICE.into(), vec![&id, &compatible, &display_name, &address])
         .to_aml_bytes(sink);
 
@@ -67,7 +72,7 @@ mod tests {
         };
         let original = Machine::boot(&rig.config, &rig.host).unwrap();
         assert_new(&original, false);
-        Snapshot::create(&original, rig.config.clone(), &state, &memory).unwrap();
+        Snapshot::create(&original, rig.config.clone(), &state, &memory, false).unwrap();
         for _ in 0..2 {
             let snapshot = Snapshot::open(&state, &memory).unwrap();
             let copy = snapshot.restore(&memory, false, &rig.host).unwrap();

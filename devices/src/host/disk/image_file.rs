@@ -11,10 +11,14 @@ use std::ops::Range;
 use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt};
 use std::path::Path;
 
+use imago::StorageExt;
 use nix::errno::Errno;
-use nix::fcntl::{FallocateFlags, FcntlArg, PosixFadviseAdvice, fallocate, fcntl, posix_fadvise};
+use nix::fcntl::{
+    FallocateFlags, FcntlArg, OFlag, PosixFadviseAdvice, fallocate, fcntl, posix_fadvise,
+};
 use nix::sys::statfs::{NFS_SUPER_MAGIC, fstatfs};
 use nix::unistd::{Whence, lseek};
+use parking_lot::RwLock;
 
 use super::storage::{SECTOR_SIZE, Storage, lost_writes};
 
@@ -36,6 +40,11 @@ pub(super) struct ImageFile {
     length: u64,
     read_only: bool,
     is_on_nfs: bool,
+    /// Whether the file has `O_DIRECT` while it is locked. It must not before, because `imago` then finds
+    /// the alignment by rewriting the first blocks, which would undo a write of the lock's holder.
+    bypasses_cache: bool,
+    /// With `O_DIRECT`, the same file behind `imago`'s code that aligns requests and buffers.
+    direct: RwLock<Option<imago::file::File>>,
 }
 
 /// Describes a lock of type `kind` on `l_len` bytes from `l_start`. A length of 0 has no end.
@@ -46,13 +55,24 @@ fn byte_lock(kind: i32, l_start: i64, l_len: i64) -> libc::flock {
 
 impl ImageFile {
     pub(super) fn open(path: &Path, read_only: bool) -> io::Result<Self> {
-        let mut file = confine::open(path, !read_only)?;
+        Self::new(confine::open(path, !read_only)?, read_only)
+    }
+
+    pub(super) fn new(mut file: File, read_only: bool) -> io::Result<Self> {
         let (kind, inode) = file.metadata().map(|found| (found.file_type(), found.ino()))?;
         if !kind.is_file() && !kind.is_block_device() {
             return Err(io::Error::other("it is neither a file nor a block device"));
         }
         let is_on_nfs = kind.is_file() && fstatfs(&file)?.filesystem_type() == NFS_SUPER_MAGIC;
-        Ok(Self { length: file.seek(SeekFrom::End(0))?, file, inode, read_only, is_on_nfs })
+        Ok(Self {
+            length: file.seek(SeekFrom::End(0))?,
+            file,
+            inode,
+            read_only,
+            is_on_nfs,
+            bypasses_cache: false,
+            direct: None.into(),
+        })
     }
 
     /// Takes this process's locks, and then checks for conflicting ones. After a failure, the
@@ -77,6 +97,25 @@ impl ImageFile {
             if i32::from(found.l_type) != libc::F_UNLCK {
                 return Err(Errno::EAGAIN);
             }
+        }
+        Ok(())
+    }
+
+    /// Sets or clears `O_DIRECT`, and returns whether it was set.
+    fn set_direct_flag(&self, is_set: bool) -> io::Result<bool> {
+        let old = OFlag::from_bits_retain(fcntl(&self.file, FcntlArg::F_GETFL)?);
+        let new = if is_set { old | OFlag::O_DIRECT } else { old - OFlag::O_DIRECT };
+        fcntl(&self.file, FcntlArg::F_SETFL(new)).map_err(|_| {
+            io::Error::other("its file system has no direct I/O, which cache=none needs")
+        })?;
+        Ok(old.contains(OFlag::O_DIRECT))
+    }
+
+    fn start_direct_io(&self) -> io::Result<()> {
+        let mut direct = self.direct.write();
+        if self.bypasses_cache && direct.is_none() {
+            self.set_direct_flag(true)?;
+            *direct = Some(self.file.try_clone()?.try_into()?);
         }
         Ok(())
     }
@@ -127,6 +166,9 @@ impl Storage for ImageFile {
     }
 
     fn read(&self, offset: u64, buffer: &mut [u8]) -> io::Result<()> {
+        if let Some(direct) = &*self.direct.read() {
+            return direct.read(buffer, offset);
+        }
         let stored = usize::try_from(self.length.saturating_sub(offset)).unwrap_or(usize::MAX);
         let (head, padding) = buffer.split_at_mut(stored.min(buffer.len()));
         self.file.read_exact_at(head, offset)?;
@@ -138,7 +180,10 @@ impl Storage for ImageFile {
     }
 
     fn write(&self, offset: u64, buffer: &[u8]) -> io::Result<()> {
-        self.file.write_all_at(buffer, offset)
+        match &*self.direct.read() {
+            Some(direct) => direct.write(buffer, offset),
+            None => self.file.write_all_at(buffer, offset),
+        }
     }
 
     fn write_zeroes(&self, bytes: Range<u64>, unmap: bool) -> io::Result<()> {
@@ -158,17 +203,58 @@ impl Storage for ImageFile {
     }
 
     fn lock(&self) -> io::Result<()> {
-        self.try_lock().inspect_err(|_| self.unlock()).map_err(|errno| match errno {
+        let locked = self.try_lock().map_err(|errno| match errno {
             Errno::EACCES => io::ErrorKind::WouldBlock.into(),
             errno => errno.into(),
-        })
+        });
+        locked.and_then(|()| self.start_direct_io()).inspect_err(|_| self.unlock())
     }
 
     fn unlock(&self) {
+        let mut direct = self.direct.write();
+        if direct.take().is_some() {
+            let _ = self.set_direct_flag(false);
+        }
         let _ = fcntl(&self.file, FcntlArg::F_OFD_SETLK(&byte_lock(libc::F_UNLCK, 0, 0)));
+    }
+
+    /// Unlocks the file, whose descriptor may have duplicates that live on.
+    fn close(&self) {
+        self.unlock();
+    }
+
+    fn bypass_cache(&mut self) -> io::Result<()> {
+        self.bypasses_cache = true;
+        self.set_direct_flag(true).and_then(|was_set| self.set_direct_flag(was_set)).map(drop)
     }
 
     fn invalidate_cache(&self) {
         let _ = posix_fadvise(&self.file, 0, 0, PosixFadviseAdvice::POSIX_FADV_DONTNEED);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::SystemTime;
+
+    use super::*;
+
+    #[test]
+    fn direct_io_writes_nothing_before_the_lock_is_held() {
+        let file = tempfile::tempfile().unwrap();
+        file.write_all_at(&[7; 8192], 0)
+            .and_then(|()| file.set_modified(SystemTime::UNIX_EPOCH))
+            .unwrap();
+        let mut image = ImageFile::new(file, false).unwrap();
+        image.bypass_cache().unwrap();
+        assert_eq!(image.file.metadata().unwrap().mtime(), 0);
+
+        let mut bytes = [0; 3];
+        image
+            .lock()
+            .and_then(|()| image.write(513, &[1]))
+            .and_then(|()| image.read(512, &mut bytes))
+            .unwrap();
+        assert!(bytes == [7, 1, 7] && image.set_direct_flag(true).unwrap());
     }
 }

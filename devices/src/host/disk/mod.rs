@@ -18,7 +18,7 @@ mod storage;
 mod tests;
 
 use std::fs::{self, File};
-use std::io;
+use std::io::{self, Write};
 use std::ops::Range;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
@@ -26,6 +26,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 
 use disk_path::DiskFormat;
+use nix::sys::memfd::{MFdFlags, memfd_create};
 use parking_lot::Mutex;
 
 use backup::Tracker;
@@ -167,6 +168,31 @@ impl Disk {
             flush_error_pending: false.into(),
             tracker: Mutex::default(),
         }
+    }
+
+    /// Makes the disk bypass the host's page cache, as with QEMU's `cache=none`. Data still passes
+    /// through buffers of the VMM's own, so the kernel never pins guest RAM.
+    pub fn with_direct_io(mut self) -> Result<Self, HostError> {
+        self.storage.bypass_cache().map_err(HostError::disk(&self.path))?;
+        Ok(self)
+    }
+
+    /// Returns a read-only disk with these `contents`, which are whole sectors. `name` stands
+    /// for its path in messages.
+    pub fn in_memory(name: &str, contents: &[u8]) -> Result<Self, HostError> {
+        let create = || {
+            let mut file = File::from(memfd_create(name, MFdFlags::MFD_CLOEXEC)?);
+            file.write_all(contents)?;
+            ImageFile::new(file, true)
+        };
+        let file = create().map_err(HostError::disk(name.as_ref()))?;
+        Ok(Self::new(Box::new(file), name.as_ref(), DiskFormat::Raw, false, true))
+    }
+
+    /// Returns the `size` bytes at `offset` of a disk that is locked, and has that many.
+    pub fn read_to_vec(&self, offset: u64, size: usize) -> Result<Vec<u8>, HostError> {
+        let mut bytes = vec![0; size];
+        self.read(offset, &mut bytes).map(|()| bytes).map_err(HostError::disk(&self.path))
     }
 
     /// Returns the disk's format, whether that was given or probed.

@@ -306,6 +306,10 @@ impl Storage for Qcow2Chain {
         self.unlock_files();
     }
 
+    fn bypass_cache(&mut self) -> io::Result<()> {
+        self.files.iter_mut().try_for_each(|(file, _)| file.bypass_cache())
+    }
+
     fn close(&self) {
         self.unlock();
     }

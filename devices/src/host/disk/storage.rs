@@ -58,6 +58,11 @@ pub(super) trait Storage: Send + Sync {
     /// Writes out the metadata that only this process holds. Later requests may fail.
     fn close(&self) {}
 
+    /// Makes all later I/O bypass the host's page cache. Called before the first `lock`.
+    fn bypass_cache(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+
     /// Drops the storage's pages from the host's page cache.
     fn invalidate_cache(&self) {}
 }

@@ -139,14 +139,15 @@ fn the_deadline_timer_is_offered_only_if_kvm_has_it() {
 #[test]
 fn each_vcpu_is_a_core_of_one_socket_that_shares_only_the_last_cache() {
     for guest in guests() {
-        let (vcpu, only) = (guest.for_vcpu(4, 6), guest.for_vcpu(0, 1));
+        let (vcpu, only) = (guest.for_vcpu(4, 6, false), guest.for_vcpu(0, 1, false));
         assert_eq!([vcpu.get(1, 0)[EBX], only.get(1, 0)[EBX]], [0x0406_0800, 0x0001_0800]);
         assert!(bit(&vcpu, 1, 0, EDX, 28) && !bit(&only, 1, 0, EDX, 28));
         let levels = [0, 1, 2].map(|index| vcpu.get(0xb, index));
         assert_eq!(levels, [[0, 1, 0x100, 4], [3, 6, 0x201, 4], [0, 0, 2, 4]]);
         assert_eq!(vcpu.get(0x1f, 0), [0; 4]);
     }
-    let [intel, amd] = [ice_lake(), milan()].map(|host| Cpuid::for_guest(&host).for_vcpu(4, 6));
+    let [intel, amd] =
+        [ice_lake(), milan()].map(|host| Cpuid::for_guest(&host).for_vcpu(4, 6, false));
     let caches = |vcpu: &Cpuid, function| [0, 2, 3, 4].map(|index| vcpu.get(function, index)[EAX]);
     assert_eq!(caches(&intel, 4), [0x1400_0121, 0x1400_0143, 0x1401_4163, 0]);
     assert_eq!(caches(&amd, 0x8000_001d), [0x121, 0x143, 0x1_4163, 0]);
@@ -243,7 +244,7 @@ fn only_intel_s_guests_are_told_not_to_rely_on_the_x87_s_pointers() {
 #[test]
 fn cmp_legacy_follows_the_number_of_vcpus_on_amd_alone() {
     let is_set = |host: &HostCpu, count| {
-        bit(&Cpuid::for_guest(host).for_vcpu(0, count), 0x8000_0001, 0, ECX, 1)
+        bit(&Cpuid::for_guest(host).for_vcpu(0, count, false), 0x8000_0001, 0, ECX, 1)
     };
     let mut amd = milan();
     assert!(!is_set(&amd, 1));
@@ -258,4 +259,14 @@ fn asynchronous_page_faults_are_hidden_and_kvm_s_other_features_are_not() {
     assert_eq!(cpuid.get(0x4000_0001, 0)[EAX], 0x0100_7efb);
     cpuid.hide_async_page_faults();
     assert_eq!(cpuid.get(0x4000_0001, 0)[EAX], 0x0100_3aeb);
+}
+
+#[test]
+fn with_smt_two_vcpus_share_a_core_and_its_first_caches() {
+    let [intel, amd] =
+        [ice_lake(), milan()].map(|host| Cpuid::for_guest(&host).for_vcpu(5, 6, true));
+    assert_eq!([intel.get(0xb, 0), intel.get(0xb, 1)], [[1, 2, 0x100, 5], [3, 6, 0x201, 5]]);
+    // Three cores, and one other vCPU that shares the first-level cache.
+    assert_eq!(intel.get(4, 0)[EAX] >> 14, 2 << 12 | 1);
+    assert_eq!(amd.get(0x8000_001e, 0), [5, 0x102, 0, 0]);
 }

@@ -6,65 +6,47 @@
 //!
 //! Two files cannot be replaced at once. So a snapshot that overwrites another first publishes a state
 //! file that holds both, then its memory file, and then a state file that holds only itself.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `memory_writer`, `memory_reader` | Write the memory file; read it, at once or as it is needed |
+//! | `baseline` | Finds the pages that a diff snapshot must hold |
+//! | `stream` | The same contents as one stream |
+
+mod baseline;
+mod error;
+mod memory_reader;
+mod memory_writer;
+mod stream;
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read, Write};
-use std::ops::Range;
-use std::os::unix::fs::FileExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::Duration;
 
 use net::{decode, encode};
-use remote_mem::{PAGE_SIZE, PageBuf, SEGMENT_SIZE, is_zero};
+use remote_mem::{PAGE_SIZE, PageBuf, UserfaultSupport};
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
+
+pub(crate) use baseline::Baseline;
+pub use error::SnapshotError;
+use error::{damaged, frame_error, read_error, write_error};
+pub(crate) use memory_reader::LazyLoad;
+use memory_reader::MemoryReader;
+use memory_writer::{CHUNK_PAGES, ChunkChecksums, write_memory};
+pub(crate) use stream::Header as StreamHeader;
 
 use crate::host::Host;
 use crate::machine::{Machine, MachineState, Manifest};
 use crate::pending_file::{PendingFile, require_regular_file};
-use crate::ram::{Layout, RamRange};
-use crate::stored_format::{FrameError, StoredFormat};
+use crate::ram::Layout;
+use crate::stored_format::StoredFormat;
 use crate::{Result, VmConfig};
 
-const VERSION: u32 = 1;
-const FORMAT: StoredFormat = StoredFormat { magic: *b"brickSNP", version: VERSION };
-/// The most bytes that are read of a state file.
-const MAX_STATE_BYTES: u64 = 8 << 20;
-/// RAM is copied up to 2 MiB at a time.
-const CHUNK_PAGES: usize = 512;
-
-/// Why a snapshot cannot be made or used.
-#[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
-#[allow(missing_docs, reason = "the messages say it")]
-pub enum SnapshotError {
-    #[error("cannot write the snapshot file {path:?}: {cause}")]
-    Write { path: PathBuf, cause: io::Error },
-    #[error("cannot read the snapshot file {path:?}: {cause}")]
-    Read { path: PathBuf, cause: io::Error },
-    #[error(
-        "{0:?} is not the state file of a brickvm snapshot; those of other VMMs cannot be loaded"
-    )]
-    Foreign(PathBuf),
-    #[error(
-        "the snapshot has format version {0}, and this program knows {VERSION}; use a later brickvm"
-    )]
-    Version(u32),
-    #[error("the snapshot file {path:?} is damaged or truncated: {cause}")]
-    Damaged { path: PathBuf, cause: String },
-}
-
-fn damaged(path: &Path, cause: impl ToString) -> SnapshotError {
-    SnapshotError::Damaged { path: path.to_owned(), cause: cause.to_string() }
-}
-
-fn write_error(path: &Path) -> impl Fn(io::Error) -> SnapshotError {
-    |cause| SnapshotError::Write { path: path.to_owned(), cause }
-}
-
-fn read_error(path: &Path) -> impl Fn(io::Error) -> SnapshotError {
-    |cause| SnapshotError::Read { path: path.to_owned(), cause }
-}
+const FORMAT: StoredFormat = StoredFormat { magic: *b"brickSNP", version: 1 };
+/// The most bytes that are read of a state file. Two snapshots of the largest VM fit.
+const MAX_STATE_BYTES: u64 = 32 << 20;
 
 /// The contents of a state file.
 #[derive(Serialize, Deserialize)]
@@ -72,6 +54,8 @@ pub(crate) struct Snapshot {
     pub(crate) manifest: Manifest,
     state: MachineState,
     memory_crc32: u32,
+    #[serde(default)]
+    chunks: Option<ChunkChecksums>,
     /// Whether the writable disks are in the state file's folder, wherever that has been moved.
     #[serde(default)]
     has_own_disks: bool,
@@ -88,11 +72,18 @@ impl Snapshot {
         config: VmConfig,
         state_path: &Path,
         memory_path: &Path,
+        is_diff: bool,
     ) -> Result<()> {
-        for file in Self::write(machine, config, state_path, memory_path)? {
+        machine.ram.wait_until_loaded()?;
+        // A snapshot that fails leaves the baseline as it was.
+        let mut baseline = config.track_dirty_pages.then(|| machine.baseline.lock().clone());
+        for file in
+            Self::write(machine, config, state_path, memory_path, baseline.as_mut(), is_diff)?
+        {
             let path = file.target.clone();
             file.publish().map_err(write_error(&path))?;
         }
+        *machine.baseline.lock() = baseline.unwrap_or_default();
         Ok(())
     }
 
@@ -102,6 +93,8 @@ impl Snapshot {
         config: VmConfig,
         state_path: &Path,
         memory_path: &Path,
+        baseline: Option<&mut Baseline>,
+        is_diff: bool,
     ) -> Result<Vec<PendingFile>> {
         let state_file = PendingFile::new(state_path, 0).map_err(write_error(state_path))?;
         let interim_file = PendingFile::new(state_path, 1).map_err(write_error(state_path))?;
@@ -112,27 +105,39 @@ impl Snapshot {
             ))
             .into());
         }
-        let boot = config.boot.iter().flat_map(|boot| boot.initrd.iter().chain([&boot.kernel]));
-        let own_files = boot.chain(config.drives.iter().map(|drive| &drive.path));
+        let variables = config.firmware.iter().flat_map(|firmware| &firmware.variables);
+        let own_files = config
+            .boot_files()
+            .chain(variables)
+            .chain(config.drives.iter().map(|drive| &drive.path));
         for path in own_files.filter_map(|path| path.canonicalize().ok()) {
             if path == state_file.target || path == memory_file.target {
-                let cause = io::Error::other("it is the VM's kernel, initrd or disk");
+                let cause = io::Error::other("it is the VM's kernel, initrd, firmware or disk");
                 return Err(write_error(&path)(cause).into());
             }
         }
         // Saving waits for the last disk requests, so it comes before the disks are synced.
-        let state = machine.save()?;
+        let mut state = machine.save()?;
+        // As in Firecracker, so that one VM's secrets do not reach all of its copies.
+        state.devices.remove(crate::board::METADATA);
         machine.sync_disks()?;
-        let memory_crc32 = write_memory(
+        let (memory_crc32, chunks) = write_memory(
             &machine.ram_pool.usable_ranges(),
             |first, pages| machine.ram.read(first, pages),
-            &memory_file.file,
-            memory_path,
+            &memory_file,
+            baseline,
+            is_diff,
         )?;
         // Where RAM lives is for the VMM that loads it to say.
         let manifest = machine.manifest(VmConfig { remote_memory: None, ..config });
-        let mut snapshot =
-            Self { manifest, state, memory_crc32, has_own_disks: false, replaced: None };
+        let mut snapshot = Self {
+            manifest,
+            state,
+            memory_crc32,
+            chunks: Some(chunks),
+            has_own_disks: false,
+            replaced: None,
+        };
         snapshot.write_state(&state_file.file).map_err(write_error(state_path))?;
         let Ok(earlier) = Self::open(state_path, memory_path) else {
             return Ok(vec![state_file, memory_file]);
@@ -146,18 +151,26 @@ impl Snapshot {
     /// copies its RAM from a page number on. Its writable disks must be beside the state file.
     pub(crate) fn export(
         mut manifest: Manifest,
-        state: MachineState,
+        mut state: MachineState,
         read: impl Fn(usize, &mut [PageBuf]) -> Result<()>,
         state_path: &Path,
         memory_path: &Path,
     ) -> Result<()> {
         manifest.config.validate()?;
+        state.devices.remove(crate::board::METADATA);
         let ranges = Layout::of(&manifest.config).usable_ranges(&manifest.plugged);
         manifest.config.remote_memory = None;
         let memory_file = PendingFile::new(memory_path, 0).map_err(write_error(memory_path))?;
-        let memory_crc32 = write_memory(&ranges, read, &memory_file.file, memory_path)?;
+        let (memory_crc32, chunks) = write_memory(&ranges, read, &memory_file, None, false)?;
         memory_file.publish().map_err(write_error(memory_path))?;
-        let snapshot = Self { manifest, state, memory_crc32, has_own_disks: true, replaced: None };
+        let snapshot = Self {
+            manifest,
+            state,
+            memory_crc32,
+            chunks: Some(chunks),
+            has_own_disks: true,
+            replaced: None,
+        };
         let written = PendingFile::new(state_path, 0).and_then(|pending| {
             snapshot.write_state(&pending.file).and_then(|()| pending.publish())
         });
@@ -202,41 +215,35 @@ impl Snapshot {
         bytes: &[u8],
         path: &Path,
     ) -> std::result::Result<Self, SnapshotError> {
-        let body = FORMAT.body(bytes).map_err(|error| match error {
-            FrameError::Foreign => SnapshotError::Foreign(path.to_owned()),
-            FrameError::Checksum => damaged(path, "its checksum is wrong"),
-            FrameError::Version(version) => SnapshotError::Version(version),
-        })?;
+        let body = FORMAT.body(bytes).map_err(frame_error(path))?;
         decode(body).map_err(|cause| damaged(path, cause))
     }
 
-    /// Builds a paused machine from this snapshot and the memory file at `path`, all of which is
-    /// checked before any is used. With `stale_clocks`, the guest's clocks continue from where they
-    /// were saved.
+    /// Builds a paused machine from this snapshot and the memory file at `path`, of which no byte is
+    /// used unchecked. Local RAM is read as it is needed, if that is possible. With `stale_clocks`, the
+    /// guest's clocks continue from where they were saved.
     pub(crate) fn restore(&self, path: &Path, stale_clocks: bool, host: &Host) -> Result<Machine> {
-        let mut file = require_regular_file(path).and_then(File::open).map_err(read_error(path))?;
-        let size = self.manifest.config.memory_size() + self.manifest.plugged.len() * SEGMENT_SIZE;
-        let found = file.metadata().map_err(read_error(path))?.len();
-        if found != size as u64 {
-            return Err(
-                damaged(path, format!("it has {found} bytes, and the guest has {size}")).into()
-            );
-        }
-        let machine = Machine::rebuild(&self.manifest, None, false, host)?;
-        let (mut checksum, mut pages) =
-            (crc32fast::Hasher::new(), vec![[0; PAGE_SIZE]; CHUNK_PAGES]);
-        for chunk in chunks(&machine.ram_pool.usable_ranges()) {
-            let pages = &mut pages[..chunk.len()];
-            file.read_exact(pages.as_flattened_mut()).map_err(read_error(path))?;
-            checksum.update(pages.as_flattened());
-            machine.ram.preload(chunk.start, pages)?;
-        }
-        if checksum.finalize() != self.memory_crc32 {
-            return Err(damaged(path, "its checksum is not the one in the state file").into());
-        }
+        let (config, machine) =
+            (&self.manifest.config, Machine::rebuild(&self.manifest, None, false, host)?);
+        let baseline = config.track_dirty_pages.then(|| machine.baseline.clone());
+        let reader = MemoryReader::open(
+            path,
+            &machine.ram_pool.usable_ranges(),
+            self.chunks.clone(),
+            baseline,
+        )?;
+        let is_plain = config.remote_memory.is_none() && !config.huge_pages;
+        let lazy = if self.chunks.is_some() && is_plain && UserfaultSupport::detect().is_ok() {
+            let load = reader.read_lazily(&machine.ram, host.on_stop())?;
+            Some(machine.ram.lazy_load.get_or_init(|| load))
+        } else {
+            reader.read_all(&machine.ram, self.memory_crc32)?;
+            None
+        };
         let max_advance = if stale_clocks { Duration::ZERO } else { Duration::MAX };
-        machine.restore(&self.state, max_advance)?;
-        machine.begin_generation().map(|()| machine)
+        let restored =
+            machine.restore(&self.state, max_advance).and_then(|()| machine.begin_generation());
+        lazy.map_or(Ok(()), LazyLoad::begin_use).and(restored).map(|()| machine)
     }
 }
 
@@ -255,41 +262,6 @@ fn file_crc32(path: &Path) -> io::Result<u32> {
         file.consume(file.buffer().len());
     }
     Ok(hasher.finalize())
-}
-
-/// Returns the pages of each chunk of `ranges`, in the order of the memory file.
-fn chunks(ranges: &[RamRange]) -> impl Iterator<Item = Range<usize>> {
-    ranges.iter().map(RamRange::pages).flat_map(|pages| {
-        pages
-            .clone()
-            .step_by(CHUNK_PAGES)
-            .map(move |first| first..pages.end.min(first + CHUNK_PAGES))
-    })
-}
-
-/// Writes the `ranges` of RAM to `file`, with holes for pages of zeros, and returns their CRC-32.
-/// `read` copies RAM from a page number on.
-fn write_memory(
-    ranges: &[RamRange],
-    read: impl Fn(usize, &mut [PageBuf]) -> Result<()>,
-    file: &File,
-    path: &Path,
-) -> Result<u32> {
-    let (mut checksum, mut pages) = (crc32fast::Hasher::new(), vec![[0; PAGE_SIZE]; CHUNK_PAGES]);
-    let mut offset = 0;
-    for chunk in chunks(ranges) {
-        let pages = &mut pages[..chunk.len()];
-        read(chunk.start, pages)?;
-        checksum.update(pages.as_flattened());
-        for run in pages.chunk_by(|a: &PageBuf, b| is_zero(a) == is_zero(b)) {
-            if !is_zero(&run[0]) {
-                file.write_all_at(run.as_flattened(), offset).map_err(write_error(path))?;
-            }
-            offset += size_of_val(run) as u64;
-        }
-    }
-    file.set_len(offset).and_then(|()| file.sync_all()).map_err(write_error(path))?;
-    Ok(checksum.finalize())
 }
 
 #[cfg(test)]
@@ -380,7 +352,8 @@ mod tests {
         for (memory_mib, published) in (8..).zip([2, 0, 1, 1, 2, 1, 2, 2, 3]) {
             rig.config.memory_mib = memory_mib;
             let machine = Machine::boot(&rig.config, &rig.host).unwrap();
-            let files = Snapshot::write(&machine, rig.config.clone(), &state, &memory).unwrap();
+            let files = Snapshot::write(&machine, rig.config.clone(), &state, &memory, None, false)
+                .unwrap();
             let mut files = files.into_iter();
             files.by_ref().take(published).for_each(|file| file.publish().unwrap());
             // A process that is killed runs no destructor.
@@ -388,7 +361,7 @@ mod tests {
 
             on_disk = if published >= 2 { Some(memory_mib) } else { on_disk };
             let snapshot = Snapshot::open(&state, &memory).unwrap();
-            snapshot.restore(&memory, false, &rig.host).unwrap();
+            snapshot.restore(&memory, false, &rig.host).unwrap().ram.wait_until_loaded().unwrap();
             assert_eq!(Some(snapshot.manifest.config.memory_mib), on_disk);
             assert_eq!(fs::read_dir(&folder).unwrap().count(), 2);
         }
@@ -401,7 +374,7 @@ mod tests {
             let folder = tempfile::tempdir().unwrap();
             let [state, memory] = ["state", "memory"].map(|name| folder.path().join(name));
             let machine = Machine::boot(&rig.config, &rig.host).unwrap();
-            Snapshot::create(&machine, rig.config.clone(), &state, &memory).unwrap();
+            Snapshot::create(&machine, rig.config.clone(), &state, &memory, false).unwrap();
             let valid = encode(&Snapshot::open(&state, &memory).unwrap());
             mutator::rounds(30, |random| {
                 let damage =
