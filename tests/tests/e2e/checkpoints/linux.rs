@@ -15,6 +15,9 @@ use tests::{in_lab, sh, size};
 use super::*;
 use crate::linux::assert_log_is_clean;
 
+/// These two services cannot start on a read-only root, and a login would wait for the first.
+const BOOT_ARGS: &str =
+    "console=ttyS0 quiet systemd.mask=systemd-logind.service systemd.mask=redis-server.service";
 /// Answers each line as Redis answers `INCR`.
 const SHELL_COUNTER: &str =
     "nc -l -p 6379 -e sh -c 'n=0; while read line; do n=$((n+1)); echo :$n; done' &";
@@ -45,7 +48,10 @@ fn boot(testbed: &Testbed, brick: &BrickProcess, data: &Path) -> TestResult<VmmP
     } else {
         SmallGuest::get().map(|guest| (guest.vmlinux, guest.initrd, SmallGuest::PROMPT, 128))?
     };
-    vm.api.put("/boot-source", json!({ "kernel_image_path": kernel, "initrd_path": initrd, "boot_args": "console=ttyS0 quiet" }))?;
+    vm.api.put(
+        "/boot-source",
+        json!({ "kernel_image_path": kernel, "initrd_path": initrd, "boot_args": BOOT_ARGS }),
+    )?;
     vm.api.put("/machine-config", json!({ "vcpu_count": 1, "mem_size_mib": memory_mib }))?;
     vm.api.put(
         "/drives/data",
