@@ -20,7 +20,7 @@ pub(crate) struct Arguments {
     /// Give the lab a soft-RoCE device, with the address 10.99.0.1
     #[arg(long)]
     rdma: bool,
-    /// Make the lab fit for a guest with UEFI firmware. Its clocks then race ahead while it is idle
+    /// Make the lab fit for a guest with UEFI firmware. The first time, that builds QEMU, which takes minutes
     #[arg(long)]
     uefi: bool,
     /// The command. It runs as root, sees this host's files read-only, and can write under the current folder and $TMPDIR
@@ -34,7 +34,7 @@ impl Arguments {
         let lab =
             Lab::get(if self.oldest_kernel { LabKernel::Oldest } else { LabKernel::Current })?;
         let lab = if self.rdma { lab.with_rdma() } else { lab };
-        let lab = if self.uefi { lab.for_uefi() } else { lab };
+        let lab = if self.uefi { lab.for_uefi()? } else { lab };
         let lab = lab.with_writable_folder();
         let signals = StopSignals::block()?;
         // Unbuffered, or a prompt would not show until its line ends.

@@ -5,7 +5,7 @@ set -eu
 # shellcheck disable=SC2016 # mmdebstrap expands the hooks
 mmdebstrap --variant=apt \
   --include=linux-image-6.12-cloud-amd64,systemd-sysv,systemd-resolved,udev,dbus,iproute2,e2fsprogs \
-  --include=cloud-init,cloud-guest-utils,netplan.io,openssh-server,sudo,ca-certificates,curl \
+  --include=cloud-init,cloud-guest-utils,netplan.io,openssh-server,sudo,ca-certificates,curl,locales \
   --customize-hook='rm "$1"/etc/ssh/ssh_host_*; : >"$1/etc/machine-id"; echo debian >"$1/etc/hostname"' \
   --customize-hook='ln -sf ../run/systemd/resolve/stub-resolv.conf "$1/etc/resolv.conf"' \
   --customize-hook='chroot "$1" systemctl enable systemd-networkd' \

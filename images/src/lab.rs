@@ -13,11 +13,12 @@ use std::path::{Path, PathBuf};
 use std::process::Stdio;
 
 use crate::debian::Kernel;
-use crate::tool::host_command;
+use crate::tool::{host_command, run};
 use crate::{Error, Result, cache, initramfs};
 
 /// The environment variable that is set for every command in the lab.
 const IN_LAB_VARIABLE: &str = "BRICKVM_IN_LAB";
+const EMULATOR: &str = "qemu-system-x86_64";
 /// The flow control character that resumes a terminal's output.
 const XON: u8 = 0x11;
 /// The kernel modules that the lab's initramfs loads.
@@ -64,7 +65,7 @@ pub struct Lab {
     initrd: PathBuf,
     disks: Vec<PathBuf>,
     rdma: bool,
-    counts_instructions: bool,
+    emulator: PathBuf,
     has_writable_folder: bool,
 }
 
@@ -93,7 +94,7 @@ impl Lab {
             initrd,
             disks: Vec::new(),
             rdma: false,
-            counts_instructions: false,
+            emulator: EMULATOR.into(),
             has_writable_folder: false,
         })
     }
@@ -116,11 +117,14 @@ impl Lab {
         Self { rdma: true, ..self }
     }
 
-    /// Makes the lab fit for guests with UEFI, by tying its clocks to the instructions that it has run.
-    /// Otherwise QEMU aborts when OVMF's timer interrupts pile up. Time passes at once while it is idle.
-    #[must_use]
-    pub fn for_uefi(self) -> Self {
-        Self { counts_instructions: true, ..self }
+    /// Makes the lab fit for guests with UEFI, whose writes to CR8 abort Debian 12's QEMU. So this builds one
+    /// with that bug fixed, unless it is in the cache. That takes minutes.
+    pub fn for_uefi(self) -> Result<Self> {
+        let script = include_str!("lab-qemu.sh");
+        let folder = cache::get_or_build("lab-qemu", script, |folder| {
+            run(host_command("sh").args(["-c", script]).current_dir(folder)).map(drop)
+        })?;
+        Ok(Self { emulator: folder.join(EMULATOR), ..self })
     }
 
     /// Lets commands write under the current folder, unless that is the root. They cannot follow the
@@ -177,12 +181,9 @@ impl Lab {
         let log = job.path().join("kernel.log");
 
         let mut qemu = host_command("setpriv");
-        qemu.args(["--pdeathsig", "KILL", "qemu-system-x86_64"]);
+        qemu.args(["--pdeathsig", "KILL"]).arg(&self.emulator);
         // With two CPUs, QEMU's AMD-V crashes or hangs.
         qemu.args("-accel tcg,thread=single -M q35 -cpu max -smp 1 -m 6G".split(' '));
-        if self.counts_instructions {
-            qemu.args(["-icount", "shift=0,sleep=off"]);
-        }
         qemu.args("-nodefaults -display none -no-reboot -chardev stdio,id=out".split(' '));
         qemu.args("-device virtio-serial -device virtconsole,chardev=out".split(' '));
         qemu.arg("-serial").arg(format!("file:{}", log.display()));

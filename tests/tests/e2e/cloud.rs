@@ -8,11 +8,11 @@ use std::process::Command;
 use std::time::{Duration, Instant};
 
 use harness::{Process, Testbed};
-use images::{Console, SmallGuest};
-use tests::{TestResult, in_default_lab, sh};
+use images::{Console, Lab, LabKernel, SmallGuest};
+use tests::{TestResult, in_default_lab, in_lab, sh};
 use vmm::Mode;
 
-use crate::firmware::{overlay, spawn};
+use crate::firmware::overlay;
 use crate::linux::{listen, two_hosts};
 
 /// Gives the lab the default route that `passt` needs, and the address 192.0.2.2.
@@ -64,7 +64,7 @@ fn user_networking_forwards_a_port_and_hides_the_host_s_private_addresses() -> T
 }
 
 /// Makes a key, and returns the path of user data that lets it in, and that of the key.
-fn user_data(testbed: &Testbed, rest: &str) -> TestResult<[String; 2]> {
+pub(crate) fn user_data(testbed: &Testbed, rest: &str) -> TestResult<[String; 2]> {
     let [data, key] =
         ["user-data", "key"].map(|name| testbed.unique_path(name).display().to_string());
     sh(&format!("ssh-keygen -q -t ed25519 -N '' -f {key}"))?;
@@ -79,7 +79,7 @@ fn user_data(testbed: &Testbed, rest: &str) -> TestResult<[String; 2]> {
 }
 
 /// Opens a shell over SSH, as soon as the guest lets it.
-fn log_in(testbed: &Testbed, key: &str, target: &str) -> TestResult<(Process, Console)> {
+pub(crate) fn log_in(testbed: &Testbed, key: &str, target: &str) -> TestResult<(Process, Console)> {
     let start = Instant::now();
     loop {
         let mut ssh = Command::new("ssh");
@@ -98,16 +98,24 @@ fn log_in(testbed: &Testbed, key: &str, target: &str) -> TestResult<(Process, Co
 #[test]
 fn one_command_leads_from_an_image_to_a_shell() -> TestResult {
     let image = images::cloud_image()?;
-    in_default_lab(|testbed| {
-        let ([data, key], disk) =
-            (user_data(&testbed, "")?, overlay(&testbed, &image)?.display().to_string());
-        sh(&format!("{UPLINK}; qemu-img resize -q {disk} 5G"))?;
-        // With OVMF, this guest makes the emulator of the lab abort.
-        let run = format!(
-            "run --firmware bios --disk {disk} --cloud-init {data} --net user --publish 2222:22 --memory 1G --cache 512M"
-        );
-        let mut vm = spawn(&testbed, &run)?;
-        vm.console.expect("login:")?;
+    let lab = || Ok(Lab::get(LabKernel::Current)?.for_uefi()?);
+    in_lab(lab, |testbed| {
+        let [data, key] = user_data(&testbed, "")?;
+        let (program, image) = (testbed.command().get_program().to_owned(), image.display());
+        // The user `nobody` gets what a member of the group `kvm` has, and copies of root's files.
+        sh(&format!(
+            "{UPLINK}; chmod 666 /dev/kvm /dev/userfaultfd; mkdir -m 777 /run/own; cd /run/own
+            cp {} brickvm; cp {data} user-data; touch base; mount --bind {image} base
+            qemu-img create -q -f qcow2 -F raw -b base debian.qcow2 5G; chown nobody brickvm user-data debian.qcow2",
+            program.display()
+        ))?;
+        let run = "--reuid 65534 --regid 65534 --clear-groups ./brickvm run --disk debian.qcow2 --cloud-init user-data \
+                   --net user --publish 2222:22 --memory 4G --cache 512M --timeout 10min";
+        let mut command = Command::new("setpriv");
+        command.args(run.split_whitespace()).current_dir("/run/own").env("TMPDIR", "/run/own");
+        let (_vmm, mut console) = Process::spawn(&testbed, "vmm", &mut command)?;
+        console.set_timeout(Duration::from_secs(1800));
+        console.expect("login:")?;
         let (_process, mut shell) = log_in(&testbed, &key, "-p 2222 127.0.0.1")?;
         let root_mib: usize = shell.shell("df -m --output=size / | tail -n 1")?.parse()?;
         assert!(root_mib > 4096, "{root_mib}");

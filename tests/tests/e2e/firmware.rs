@@ -47,7 +47,7 @@ fn reboot(vm: &mut VmmProcess) -> TestResult {
 fn uefi_boots_a_disk_and_its_variables_last_through_a_migration_and_beyond_the_vmm() -> TestResult {
     let image = SmallGuest::get()?.boot_disk()?;
     in_lab(
-        || Ok(Lab::get(LabKernel::Current)?.for_uefi()),
+        || Ok(Lab::get(LabKernel::Current)?.for_uefi()?),
         |testbed| {
             let (brick, disk) =
                 (testbed.spawn_brick(Transport::Unix, 512)?, overlay(&testbed, &image)?);

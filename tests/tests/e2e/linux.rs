@@ -48,7 +48,9 @@ pub(crate) fn listen(hosts: &[VmmProcess; 2], host: usize) -> TestResult<Endpoin
 
 /// Asserts that the guest's kernel has logged none of [`KERNEL_ERRORS`].
 pub(crate) fn assert_log_is_clean(vm: &mut VmmProcess) -> TestResult {
-    assert_eq!(vm.console.shell(&format!("dmesg | grep -E '{KERNEL_ERRORS}' || true"))?, "");
+    let errors =
+        vm.console.shell(&format!("dmesg | grep -B 5 -A 50 -E '{KERNEL_ERRORS}' || true"))?;
+    assert!(errors.is_empty(), "{errors}");
     Ok(())
 }
 
