@@ -1,190 +1,101 @@
-//! `GET /metrics` of a VMM and of a brick, in Prometheus' text format.
+//! `GET /metrics` of a VMM and of a brick.
 
-use std::time::UNIX_EPOCH;
-
-use axum::http::header::{CONTENT_TYPE, HeaderName};
 use net::Tls;
-use prometheus::proto::{
-    Counter, Gauge, LabelPair, Metric, MetricFamily, MetricType, Quantile, Summary,
-};
-use prometheus::{TEXT_FORMAT, TextEncoder};
+use prometheus::proto::{Metric, MetricType, Quantile, Summary};
 use remote_mem::{BrickStatus, LeaseStatus, SEGMENT_SIZE};
+use rest::metrics::{MetricFamilies, Response};
 use vmm::{BrickReport, MemoryReport, MemoryState, MigrationStatus, RunState};
 
 use crate::handler::SharedVmm;
 
 const MIB: f64 = 1_048_576.0;
 
-type Labels = Vec<(&'static str, String)>;
-type Response = ([(HeaderName, &'static str); 1], String);
-
-/// The metric families of one response, as they are collected.
-#[derive(Default)]
-struct MetricFamilies(Vec<MetricFamily>);
-
-impl MetricFamilies {
-    /// Adds the family `brickvm_{name}`, unless it has no metrics, which the encoder would reject.
-    fn add_family(&mut self, name: &str, help: &str, kind: MetricType, metrics: Vec<Metric>) {
-        let mut family = MetricFamily::default();
-        family.set_name(format!("brickvm_{name}"));
-        family.set_help(help.to_owned());
-        family.set_field_type(kind);
-        family.set_metric(metrics);
-        if !family.get_metric().is_empty() {
-            self.0.push(family);
-        }
+/// Adds the metrics of a VM's remote memory: its cache, its faults and its bricks.
+fn add_memory(families: &mut MetricFamilies, memory: &MemoryReport) {
+    use MemoryState::{Degraded, Healthy, Lost, Stalled};
+    let states =
+        [(Healthy, "healthy"), (Degraded, "degraded"), (Stalled, "stalled"), (Lost, "lost")];
+    families.add_states(
+        "memory_state",
+        "Whether the guest's pages can be had.",
+        &memory.state,
+        &states,
+    );
+    for (name, help, mib) in [
+        ("cache_bytes", "The size of the cache.", memory.settings.cache_mib),
+        ("cache_target_bytes", "The size that the cache has found.", memory.cache_target_mib),
+        ("resident_bytes", "Guest RAM in the cache.", memory.resident_mib),
+        ("huge_bytes", "Cached RAM that is in huge pages.", memory.huge_mib),
+        ("working_set_bytes", "RAM used in the last five seconds.", memory.working_set_mib),
+        (
+            "dirty_bytes",
+            "Cached RAM that differed from the bricks at the last survey.",
+            memory.dirty_mib,
+        ),
+        ("stored_bytes", "Guest RAM on the bricks, not counting copies.", memory.stored_mib),
+    ] {
+        families.add(name, help, mib as f64 * MIB);
     }
-
-    /// Adds a family of labelled samples: counters if `name` ends in `_total`, and otherwise
-    /// gauges.
-    fn add_labelled(
-        &mut self,
-        name: &str,
-        help: &str,
-        samples: impl IntoIterator<Item = (Labels, f64)>,
-    ) {
-        let metrics = samples.into_iter().map(|(labels, value)| {
-            let pairs = labels.into_iter().map(|(name, value)| {
-                let mut pair = LabelPair::default();
-                pair.set_name(name.to_owned());
-                pair.set_value(value);
-                pair
-            });
-            let mut metric = Metric::default();
-            let mut counter = Counter::default();
-            let mut gauge = Gauge::default();
-            counter.set_value(value);
-            gauge.set_value(value);
-            metric.set_counter(counter);
-            metric.set_gauge(gauge);
-            metric.set_label(pairs.collect());
-            metric
-        });
-        let kind = if name.ends_with("_total") { MetricType::COUNTER } else { MetricType::GAUGE };
-        self.add_family(name, help, kind, metrics.collect());
+    for (name, help, pages) in [
+        ("pages_fetched_total", "Pages fetched for faults, with read-ahead.", memory.pages_fetched),
+        ("pages_evicted_total", "Pages that have left the cache.", memory.pages_evicted),
+        ("pages_written_total", "Pages sent to bricks.", memory.pages_written),
+        ("pages_copied_total", "Pages copied from brick to brick.", memory.pages_copied),
+    ] {
+        families.add(name, help, pages as f64);
     }
+    let help = "The share of the last five seconds in which the guest waited for the pager.";
+    families.add("stall_ratio", help, memory.stall_percent / 100.0);
+    let help = "The time in which the guest has waited for the pager.";
+    families.add("stall_seconds_total", help, memory.stall_seconds);
+    // The label is a multiple, so that a cache that sizes itself makes no new series.
+    let curve = memory.miss_curve.iter().map(|point| (point.factor, point.misses_per_second));
+    families.add_labelled(
+        "misses_per_second",
+        "Pages a second that a cache of so many times the size would fetch again.",
+        curve.map(|(factor, misses)| (vec![("cache_factor", factor.to_string())], misses)),
+    );
+    let per_brick = |value: fn(&BrickReport) -> f64| {
+        memory
+            .placement
+            .iter()
+            .map(move |brick| (vec![("brick", brick.url.to_string())], value(brick)))
+    };
+    families.add_labelled(
+        "segments",
+        "Whole copies of segments on a brick.",
+        per_brick(|brick| brick.segments as f64),
+    );
+    families.add_labelled(
+        "segments_building",
+        "Copies that are being made.",
+        per_brick(|brick| brick.building as f64),
+    );
+    families.add_labelled(
+        "brick_up",
+        "Whether a brick answers.",
+        per_brick(|brick| (brick.state == Healthy).into()),
+    );
 
-    /// Adds a family that has one sample and no labels.
-    fn add(&mut self, name: &str, help: &str, value: f64) {
-        self.add_labelled(name, help, [(Vec::new(), value)]);
-    }
-
-    /// Adds a sample for each state in `all`: 1 for the `current` one, and 0 for the others.
-    fn add_states<T: PartialEq>(&mut self, name: &str, help: &str, current: &T, all: &[(T, &str)]) {
-        let samples = all.iter().map(|(state, label)| {
-            (vec![("state", (*label).to_owned())], (state == current).into())
-        });
-        self.add_labelled(name, help, samples);
-    }
-
-    /// Adds the expiry time of the TLS certificate, if there is one.
-    fn add_certificate(&mut self, tls: Option<&Tls>) {
-        let expiry = tls.and_then(|tls| tls.certificate().expires.duration_since(UNIX_EPOCH).ok());
-        self.add_labelled(
-            "certificate_expiry_timestamp_seconds",
-            "When the certificate in use expires, in Unix time.",
-            expiry.map(|time| (Vec::new(), time.as_secs_f64())),
-        );
-    }
-
-    /// Encodes the families as an HTTP response.
-    fn into_response(self) -> Response {
-        let text = TextEncoder::new().encode_to_string(&self.0);
-        ([(CONTENT_TYPE, TEXT_FORMAT)], text.expect("every family has a name and a metric"))
-    }
-
-    /// Adds the metrics of a VM's remote memory: its cache, its faults and its bricks.
-    fn add_memory(&mut self, memory: &MemoryReport) {
-        use MemoryState::{Degraded, Healthy, Lost, Stalled};
-        let states =
-            [(Healthy, "healthy"), (Degraded, "degraded"), (Stalled, "stalled"), (Lost, "lost")];
-        self.add_states(
-            "memory_state",
-            "Whether the guest's pages can be had.",
-            &memory.state,
-            &states,
-        );
-        for (name, help, mib) in [
-            ("cache_bytes", "The size of the cache.", memory.settings.cache_mib),
-            ("cache_target_bytes", "The size that the cache has found.", memory.cache_target_mib),
-            ("resident_bytes", "Guest RAM in the cache.", memory.resident_mib),
-            ("huge_bytes", "Cached RAM that is in huge pages.", memory.huge_mib),
-            ("working_set_bytes", "RAM used in the last five seconds.", memory.working_set_mib),
-            (
-                "dirty_bytes",
-                "Cached RAM that differed from the bricks at the last survey.",
-                memory.dirty_mib,
-            ),
-            ("stored_bytes", "Guest RAM on the bricks, not counting copies.", memory.stored_mib),
-        ] {
-            self.add(name, help, mib as f64 * MIB);
-        }
-        for (name, help, pages) in [
-            (
-                "pages_fetched_total",
-                "Pages fetched for faults, with read-ahead.",
-                memory.pages_fetched,
-            ),
-            ("pages_evicted_total", "Pages that have left the cache.", memory.pages_evicted),
-            ("pages_written_total", "Pages sent to bricks.", memory.pages_written),
-            ("pages_copied_total", "Pages copied from brick to brick.", memory.pages_copied),
-        ] {
-            self.add(name, help, pages as f64);
-        }
-        let help = "The share of the last five seconds in which the guest waited for the pager.";
-        self.add("stall_ratio", help, memory.stall_percent / 100.0);
-        let help = "The time in which the guest has waited for the pager.";
-        self.add("stall_seconds_total", help, memory.stall_seconds);
-        // The label is a multiple, so that a cache that sizes itself makes no new series.
-        let curve = memory.miss_curve.iter().map(|point| (point.factor, point.misses_per_second));
-        self.add_labelled(
-            "misses_per_second",
-            "Pages a second that a cache of so many times the size would fetch again.",
-            curve.map(|(factor, misses)| (vec![("cache_factor", factor.to_string())], misses)),
-        );
-        let per_brick = |value: fn(&BrickReport) -> f64| {
-            memory
-                .placement
-                .iter()
-                .map(move |brick| (vec![("brick", brick.url.to_string())], value(brick)))
-        };
-        self.add_labelled(
-            "segments",
-            "Whole copies of segments on a brick.",
-            per_brick(|brick| brick.segments as f64),
-        );
-        self.add_labelled(
-            "segments_building",
-            "Copies that are being made.",
-            per_brick(|brick| brick.building as f64),
-        );
-        self.add_labelled(
-            "brick_up",
-            "Whether a brick answers.",
-            per_brick(|brick| (brick.state == Healthy).into()),
-        );
-
-        let times = &memory.fault_us;
-        let mut summary = Summary::default();
-        let mut metric = Metric::default();
-        let quantiles =
-            [(0.5, times.p50), (0.99, times.p99), (1.0, times.max)].map(|(share, us)| {
-                let mut quantile = Quantile::default();
-                quantile.set_quantile(share);
-                quantile.set_value(us / 1e6);
-                quantile
-            });
-        summary.set_quantile(quantiles.into());
-        summary.set_sample_count(memory.faults);
-        summary.set_sample_sum(times.mean * memory.faults as f64 / 1e6);
-        metric.set_summary(summary);
-        self.add_family(
-            "fault_seconds",
-            "The pager's time for each fault.",
-            MetricType::SUMMARY,
-            vec![metric],
-        );
-    }
+    let times = &memory.fault_us;
+    let mut summary = Summary::default();
+    let mut metric = Metric::default();
+    let quantiles = [(0.5, times.p50), (0.99, times.p99), (1.0, times.max)].map(|(share, us)| {
+        let mut quantile = Quantile::default();
+        quantile.set_quantile(share);
+        quantile.set_value(us / 1e6);
+        quantile
+    });
+    summary.set_quantile(quantiles.into());
+    summary.set_sample_count(memory.faults);
+    summary.set_sample_sum(times.mean * memory.faults as f64 / 1e6);
+    metric.set_summary(summary);
+    families.add_family(
+        "fault_seconds",
+        "The pager's time for each fault.",
+        MetricType::SUMMARY,
+        vec![metric],
+    );
 }
 
 /// Returns metrics on the VM's state, its memory and its last migration, in Prometheus' text
@@ -208,7 +119,7 @@ pub(crate) async fn of_vmm(vmm: SharedVmm) -> Response {
     );
     families.add("memory_bytes", "The RAM that the guest sees.", vmm.current_mib() as f64 * MIB);
     if let Ok(memory) = vmm.remote_memory() {
-        families.add_memory(&memory);
+        add_memory(&mut families, &memory);
     }
     let states = [
         (Active, "active"),

@@ -7,7 +7,7 @@ use std::io::{self, Write};
 
 use anyhow::Result;
 use clap::Args;
-use rack::simulation::{self, Summary};
+use rack::simulation::{self, Mix, Summary};
 use serde_json::json;
 use text::table;
 
@@ -27,6 +27,9 @@ pub struct Arguments {
     /// The number of VMs that arrive
     #[arg(long, value_name = "N", default_value_t = 100_000, value_parser = clap::value_parser!(u32).range(100..=10_000_000))]
     vms: u32,
+    /// Give the VMs half of the memory for each vCPU, so that they no longer match the hardware
+    #[arg(long)]
+    compute_heavy: bool,
     /// The seed of the random trace
     #[arg(long, default_value_t = 1)]
     seed: u64,
@@ -42,8 +45,8 @@ struct Timing {
 }
 
 impl Timing {
-    fn measure(bricks: usize, vms: usize, seed: u64) -> Self {
-        let runs = (0..TIMED_RUNS).map(|_| simulation::run(bricks, vms, seed, true).seconds);
+    fn measure(bricks: usize, vms: usize, seed: u64, mix: Mix) -> Self {
+        let runs = (0..TIMED_RUNS).map(|_| simulation::run(bricks, vms, seed, mix, true).seconds);
         Self { bricks, vms, seconds: median(runs).unwrap_or_default() }
     }
 
@@ -70,13 +73,14 @@ struct Series {
 impl Arguments {
     pub(crate) fn run(self) -> Result<()> {
         let (bricks, vms) = (self.bricks as usize, self.vms as usize);
+        let mix = if self.compute_heavy { Mix::ComputeHeavy } else { Mix::Balanced };
         let mut out = io::stdout();
         writeln!(
             out,
             "This is a simulation: a seeded trace of VMs, through the real placement code.\n"
         )?;
-        let full = Timing::measure(bricks, vms, self.seed);
-        let tenth = Timing::measure(bricks / 10, vms / 10, self.seed);
+        let full = Timing::measure(bricks, vms, self.seed, mix);
+        let tenth = Timing::measure(bricks / 10, vms / 10, self.seed, mix);
         table::print(&["Bricks", "VMs", "Seconds", "µs for each"], [full.cells(), tenth.cells()])?;
         let ratio = full.us_per_vm() / tenth.us_per_vm();
         writeln!(
@@ -87,7 +91,7 @@ impl Arguments {
         let loads = LOAD_PERCENTS.map(|percent| vms * percent / 100);
         let simulate = |hardware, is_pooled| Series {
             hardware,
-            results: loads.map(|vms| simulation::run(bricks, vms, self.seed, is_pooled)),
+            results: loads.map(|vms| simulation::run(bricks, vms, self.seed, mix, is_pooled)),
         };
         let series = [simulate("pooled bricks", true), simulate("fixed servers", false)];
         print(&loads, &series)?;
@@ -110,8 +114,8 @@ fn print(loads: &[usize], series: &[Series]) -> Result<()> {
         "Hardware",
         "Refused",
         "Memory stranded",
-        "Compute off",
-        "Memory off",
+        "Compute off (ideal)",
+        "Memory off (ideal)",
         "Memory in the tray",
     ];
     let percent = |share: f64| format!("{:.1}%", 100.0 * share);
@@ -124,8 +128,12 @@ fn print(loads: &[usize], series: &[Series]) -> Result<()> {
                 (*hardware).into(),
                 result.refused.to_string(),
                 percent(result.stranded_memory),
-                percent(result.idle_compute),
-                percent(result.idle_memory),
+                format!(
+                    "{} ({})",
+                    percent(result.idle_compute),
+                    percent(result.ideal_idle_compute)
+                ),
+                format!("{} ({})", percent(result.idle_memory), percent(result.ideal_idle_memory)),
                 percent(result.memory_in_tray),
             ]);
         }

@@ -5,15 +5,14 @@ use std::io::Write;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{self, Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use clap::Args;
+use vm_types::FirmwareKind;
 use vmm::{Drive, Firmware};
 
-/// The names that `--firmware` takes, each with its Debian package and that one's file.
-const KNOWN: [(&str, &str, &str); 2] = [
-    ("uefi", "ovmf", "/usr/share/OVMF/OVMF_CODE_4M.fd"),
-    ("bios", "seabios", "/usr/share/seabios/bios-256k.bin"),
-];
+/// The names that `--firmware` takes.
+const KNOWN: [(&str, FirmwareKind); 2] =
+    [("uefi", FirmwareKind::Uefi), ("bios", FirmwareKind::Bios)];
 
 #[derive(Args)]
 pub(crate) struct FirmwareOptions {
@@ -59,14 +58,11 @@ impl FirmwareOptions {
         let name = self.firmware.as_deref().unwrap_or("uefi".as_ref());
         let mut firmware = Firmware::default();
         firmware.code = path::absolute(name)?;
-        if let Some((_, package, file)) =
-            KNOWN.iter().find(|(known, ..)| name.as_os_str().eq_ignore_ascii_case(known))
+        if let Some((_, kind)) =
+            KNOWN.iter().find(|(known, _)| name.as_os_str().eq_ignore_ascii_case(known))
         {
-            ensure!(
-                Path::new(file).exists(),
-                "the firmware {file} is missing; install the package {package}, or give --firmware FILE"
-            );
-            firmware.code = file.into();
+            let code = kind.code().map_err(|cause| anyhow!("{cause}, or give --firmware FILE"));
+            firmware.code = code?.into();
         }
         ensure!(
             firmware.code.exists(),

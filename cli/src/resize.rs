@@ -32,8 +32,8 @@ pub(crate) struct Arguments {
     pub(crate) max_memory: Option<usize>,
 }
 
-/// All options of `brickvm resize`. `brickvm rack` takes only [`Arguments`], because a rack sizes
-/// caches itself.
+/// All options of `brickvm resize`. `brickvm rack` shares only [`Arguments`], because its caches
+/// have other rules.
 #[derive(Args)]
 #[group(skip)]
 pub(crate) struct WithCache {

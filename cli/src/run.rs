@@ -199,8 +199,12 @@ impl Arguments {
     fn config(&self) -> Result<VmConfig> {
         let mut config = VmConfig::default();
         if let Some(path) = &self.cloud_init {
-            let seed =
-                || anyhow::Ok(vmm::cloud_init_seed(&read_at_most(path, vmm::MAX_USER_DATA_SIZE)?)?);
+            let seed = || {
+                anyhow::Ok(vmm::cloud_init_seed(
+                    &read_at_most(path, vmm::MAX_USER_DATA_SIZE)?,
+                    None,
+                )?)
+            };
             config.seed =
                 Some(seed().with_context(|| format!("cannot use the user data in {path:?}"))?);
         }

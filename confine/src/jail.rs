@@ -85,7 +85,7 @@ fn copy_device(path: &Path, user: u32) -> io::Result<()> {
 }
 
 /// Assembles the new root on a tmpfs in a new mount namespace, and enters it.
-fn change_root(user: u32, folder: Option<&Path>) -> io::Result<()> {
+fn change_root(user: u32, folders: &[PathBuf]) -> io::Result<()> {
     let (root, none) = (Path::new(NEW_ROOT), Path::new("none"));
     // SAFETY: both calls take integers, and touch no memory.
     check_errno(unsafe {
@@ -97,7 +97,7 @@ fn change_root(user: u32, folder: Option<&Path>) -> io::Result<()> {
     mount(none, root, "tmpfs", MS_NOSUID | MS_NOEXEC, "mode=755,size=1m")?;
     let shared =
         SYSTEM_FOLDERS.iter().chain(CONFIG_FILES).map(Path::new).filter(|path| *path != root);
-    shared.chain(folder).try_for_each(bind_into_jail)?;
+    shared.chain(folders.iter().map(PathBuf::as_path)).try_for_each(bind_into_jail)?;
     DEVICES.iter().try_for_each(|device| copy_device(Path::new(device), user))?;
     let procfs = prepare_jail_path(Path::new("/proc"))?;
     fs::create_dir(&procfs)?;
@@ -121,15 +121,18 @@ fn change_user(user: u32) -> io::Result<()> {
 /// Makes this process run as `user`, and as the group of the same number, in a root folder of its
 /// own.
 ///
-/// The new root has the system files that [`crate::restrict_files`] allows every VMM, and `folder`,
-/// as far as the user may read it. The process can write no file but those in `allowed`, which only
-/// [`crate::open`] finds. Call this as root, before any thread is started.
+/// The new root has the system files that [`crate::restrict_files`] allows every VMM, `folder`, and
+/// the writable folders in `allowed`, as far as the user has rights to them. Only [`crate::open`] finds
+/// the files in `allowed`. Call this as root, before any thread is started.
 pub fn jail(user: u32, allowed: &AllowedPaths, folder: Option<&Path>) -> Result<(), Error> {
+    let (folders, files): (Vec<_>, Vec<_>) =
+        allowed.writable.iter().map(PathBuf::as_path).partition(|path| path.is_dir());
     allowed.readable.iter().try_for_each(|path| preopened::preopen(path, false))?;
-    allowed.writable.iter().try_for_each(|path| preopened::preopen(path, true))?;
+    files.iter().try_for_each(|path| preopened::preopen(path, true))?;
     let enter = || {
-        let folder = folder.map(path::absolute).transpose()?;
-        change_root(user, folder.as_deref()).and_then(|()| change_user(user))
+        let folders = folders.into_iter().chain(folder).map(path::absolute);
+        change_root(user, &folders.collect::<io::Result<Vec<_>>>()?)
+            .and_then(|()| change_user(user))
     };
     enter().map_err(|cause| Error::Jail { user, cause })
 }

@@ -10,8 +10,9 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use ureq::http::{Method, Request, StatusCode, Uri, header};
 
+use crate::messages::Base64;
 use crate::tls::ReloadingAgent;
-use crate::{ClientTls, Error, Result};
+use crate::{ClientTls, ConsoleText, Error, Name, Result};
 
 /// The maximum size of a reply's body, in bytes.
 const MAX_REPLY: u64 = 256 << 20;
@@ -105,6 +106,22 @@ impl Client {
     /// Sends a `DELETE` request for `route`.
     pub fn delete(&self, route: &str) -> Result<()> {
         self.call(&Method::DELETE, route, (), self.timeout)
+    }
+
+    /// Returns the console output of `vm` after the position `from`, and the position after that. If there
+    /// is none, it waits for up to `wait`.
+    pub fn read_console(&self, vm: &Name, from: u64, wait: Duration) -> Result<(Vec<u8>, u64)> {
+        let ConsoleText { data, end } =
+            self.get(&format!("/v1/vms/{vm}/console?from={from}&wait_ms={}", wait.as_millis()))?;
+        Ok((serde_json::from_value::<Base64>(data.into())?.0, end))
+    }
+
+    /// Types `keys` on the console of `vm`.
+    pub fn type_on_console(&self, vm: &Name, keys: &[u8]) -> Result<()> {
+        self.post(
+            &format!("/v1/vms/{vm}/console"),
+            serde_json::json!({ "data": Base64(keys.into()) }),
+        )
     }
 
     /// Tries the controllers in turn, each for up to `timeout`, and repeats that for up to

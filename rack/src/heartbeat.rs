@@ -19,8 +19,8 @@ const RETRY_DELAY: Duration = Duration::from_millis(250);
 /// A brick's name and location in a rack, and its client for the controllers.
 #[derive(Clone)]
 pub struct Membership {
-    client: Client,
-    name: Name,
+    pub(crate) client: Client,
+    pub(crate) name: Name,
     location: Location,
 }
 
@@ -78,6 +78,7 @@ impl Membership {
             cpu,
             identity,
             session: crate::os::random_hex::<8>(),
+            version: Some(crate::VERSION.into()),
         };
         let (mut timeout, mut last_status) = (Duration::from_secs(10), String::new());
         loop {

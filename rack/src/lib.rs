@@ -8,6 +8,7 @@
 //! |---|---|
 //! | `spec`, `views` | The bodies of the API's requests and replies |
 //! | `messages` | Heartbeats, and the replies to them |
+//! | [`backup`] | The format of a backup file |
 //! | `placement` | Chooses bricks for a VM, as a pure function |
 //! | [`simulation`] | Replays a trace of VMs through placement |
 //! | `store` | Storage and leader election, in an embedded database or in etcd |
@@ -22,6 +23,7 @@
 #![forbid(unsafe_code)]
 
 mod agent;
+pub mod backup;
 mod client;
 mod controller;
 mod error;
@@ -40,7 +42,7 @@ mod store;
 mod tls;
 mod views;
 
-pub use agent::{Agent, AgentSettings, supervise};
+pub use agent::{Agent, AgentSettings, HostBridge, SandboxedJob, raise_loopback, supervise};
 pub use client::Client;
 pub use controller::ControllerSettings;
 pub use error::Error;
@@ -49,9 +51,17 @@ pub use heartbeat::Membership;
 pub use memory_brick::lend;
 pub use placement::Strategy;
 pub use service::Controller;
-pub use spec::{DiskSpec, Name, NetworkSpec, Project, Resize, Restart, Role, TokenSpec, VmSpec};
+pub use spec::{
+    DiskSpec, GroupChange, GroupSpec, Name, Network, NetworkSpec, Project, Resize, Restart, Role,
+    TokenSpec, VmSpec,
+};
 pub use store::StoreUrl;
 pub use tls::{ClientIdentity, ClientTls};
 pub use views::{
-    BrickKind, BrickState, BrickView, Entry, Holding, Move, ProjectView, VmState, VmView,
+    BrickKind, BrickState, BrickView, CheckpointState, CheckpointView, ConsoleText, Entry,
+    GroupView, Holding, JobView, MemberState, MemberView, Move, NetworkView, ProjectView, Sample,
+    VmState, VmView,
 };
+
+/// The version that this program reports for its bricks and its controller.
+const VERSION: &str = env!("CARGO_PKG_VERSION");

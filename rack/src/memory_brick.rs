@@ -1,10 +1,10 @@
-//! Makes a memory brick a member of a rack: it reports its leases, and grants what the controller
+//! Makes a memory brick a member of a rack: it reports its leases and checkpoints, and grants what the controller
 //! asks.
 
 use std::sync::{Arc, Weak};
 
 use net::Endpoint;
-use remote_mem::Brick;
+use remote_mem::{Brick, SEGMENT_SIZE};
 
 use crate::heartbeat::{HeartbeatHandler, RevisionGuard};
 use crate::messages::{HeartbeatReply, LeaseUsage, Report, Resources};
@@ -21,14 +21,19 @@ struct MemoryBrick {
 
 impl HeartbeatHandler for MemoryBrick {
     fn report(&mut self) -> Report {
-        let status = self.brick.upgrade().map(|brick| brick.status());
-        let stopping = status.as_ref().is_none_or(|status| status.stopping);
-        let mut report = Report { revision: self.revision, stopping, ..Report::default() };
-        for lease in status.into_iter().flat_map(|status| status.leases) {
-            let LeaseUsage { segments, connected } =
-                report.leases.entry(lease.holder().into()).or_default();
-            *segments += lease.segments;
-            *connected |= lease.orphaned_ms.is_none_or(|time| time <= self.timeout_ms);
+        let mut report = Report { revision: self.revision, stopping: true, ..Report::default() };
+        let Some(status) = self.brick.upgrade().map(|brick| brick.status()) else { return report };
+        report.stopping = status.stopping;
+        report.checkpoints =
+            status.checkpoints.iter().map(|held| (held.id, held.segments)).collect();
+        let sealed = status.sealed_bytes.div_ceil(SEGMENT_SIZE as u64);
+        report.sealed_segments = sealed.try_into().unwrap_or(usize::MAX);
+        for lease in status.leases {
+            let unused = LeaseUsage { segments: 0, connected: false, silent_ms: u64::MAX };
+            let usage = report.leases.entry(lease.holder().into()).or_insert(unused);
+            usage.segments += lease.segments;
+            usage.connected |= lease.orphaned_ms.is_none_or(|time| time <= self.timeout_ms);
+            usage.silent_ms = usage.silent_ms.min(lease.silent_ms);
         }
         report
     }
@@ -39,6 +44,7 @@ impl HeartbeatHandler for MemoryBrick {
             // that are in use.
             brick.set_memo(serde_json::to_string(revision_guard).expect("it is plain data"));
             brick.grant(reply.desired.grants);
+            brick.grant_checkpoints(reply.desired.checkpoints);
         }
         self.revision = reply.revision;
         self.timeout_ms = reply.timeout_ms;
@@ -63,7 +69,7 @@ mod tests {
     use std::time::{Duration, Instant};
 
     use net::Listener;
-    use remote_mem::{BrickSettings, Lease, LeaseSettings, SEGMENT_SIZE};
+    use remote_mem::{BrickSettings, Lease, LeaseSettings};
 
     use super::*;
 

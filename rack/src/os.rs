@@ -23,6 +23,11 @@ pub(crate) fn random_hex<const N: usize>() -> String {
     to_hex(&bytes)
 }
 
+/// Returns an id that no checkpoint has.
+pub(crate) fn random_checkpoint_id() -> remote_mem::CheckpointId {
+    random_hex::<8>().parse().expect("it is hexadecimal")
+}
+
 /// Creates the folder `path` and its missing parents, with access for the owner only.
 pub(crate) fn create_private_folder(path: &Path) -> Result<()> {
     std::fs::DirBuilder::new().recursive(true).mode(0o700).create(path).map_err(Error::file(path))

@@ -38,16 +38,33 @@ pub struct Summary {
     pub idle_compute: f64,
     /// The share of the memory bricks, or of the servers, that hold no VM's memory.
     pub idle_memory: f64,
+    /// What `idle_compute` would be if the VMs were consolidated without any gap.
+    pub ideal_idle_compute: f64,
+    /// The same for `idle_memory`.
+    pub ideal_idle_memory: f64,
     /// The share of the VMs' memory that is in the tray of their host.
     pub memory_in_tray: f64,
 }
 
-/// Returns a random VM in one of a cloud's usual shapes: 2, 4, 8 or 16 GiB for each vCPU.
-fn random_request(rng: &mut fastrand::Rng) -> PlacementRequest {
+/// The shapes of a trace's VMs.
+#[derive(Clone, Copy, Debug)]
+pub enum Mix {
+    /// 2 to 16 GiB for each vCPU, and 5.4 on average, which is close to what the hardware has.
+    Balanced,
+    /// Half of that memory.
+    ComputeHeavy,
+}
+
+/// Returns a random VM in one of a cloud's usual shapes.
+fn random_request(rng: &mut fastrand::Rng, mix: Mix) -> PlacementRequest {
     let vcpus = [1, 1, 1, 2, 2, 2, 2, 4, 4, 8][rng.usize(..10)];
-    let mib = vcpus * [2, 2, 2, 4, 4, 4, 4, 8, 8, 16][rng.usize(..10)] * 1024;
+    let unit_mib = match mix {
+        Mix::Balanced => 1024,
+        Mix::ComputeHeavy => 512,
+    };
+    let mib = vcpus * [2, 2, 2, 4, 4, 4, 4, 8, 8, 16][rng.usize(..10)] * unit_mib;
     let host_needs = HostResources { vcpus, cache_mib: mib / 8, bridges: Vec::new() };
-    PlacementRequest { host_needs, segments: mib / SEGMENT_MIB, replicas: 1 }
+    PlacementRequest { host_needs, segments: mib / SEGMENT_MIB, replicas: 1, prefers_apart: false }
 }
 
 /// Returns an empty rack with `pairs` compute bricks and as many memory bricks.
@@ -61,21 +78,21 @@ fn inventory(pairs: usize, host_mib: usize, lent_mib: usize) -> Inventory {
             position,
             HostResources { vcpus: VCPUS, cache_mib: host_mib, bridges: Vec::new() },
         );
-        inventory.pool.add(position, lent_mib / SEGMENT_MIB);
+        inventory.pool.add(position, lent_mib / SEGMENT_MIB, lent_mib / SEGMENT_MIB);
     }
     inventory
 }
 
 /// Simulates the arrival of `vms` VMs on `bricks` bricks. Unless `is_pooled`, the bricks are paired
 /// into fixed servers of the same total size.
-pub fn run(bricks: usize, vms: usize, seed: u64, is_pooled: bool) -> Summary {
+pub fn run(bricks: usize, vms: usize, seed: u64, mix: Mix, is_pooled: bool) -> Summary {
     let (pairs, mut rng) = (bricks / 2, fastrand::Rng::with_seed(seed));
     let (host_mib, lent_mib) =
         if is_pooled { (CACHE_MIB, LENT_MIB) } else { (CACHE_MIB + LENT_MIB, 0) };
     let (mut rack, mut alive) = (inventory(pairs, host_mib, lent_mib), Vec::new());
     let (mut placed, start) = (0, Instant::now());
     for arrival in 0..vms {
-        let (mut request, departure) = (random_request(&mut rng), rng.usize(..));
+        let (mut request, departure) = (random_request(&mut rng, mix), rng.usize(..));
         if !is_pooled {
             request.host_needs.cache_mib = std::mem::take(&mut request.segments) * SEGMENT_MIB;
         }
@@ -113,7 +130,13 @@ pub fn run(bricks: usize, vms: usize, seed: u64, is_pooled: bool) -> Summary {
                 count * usize::from(rack.pool.position(*brick) != rack.hosts.position(*host));
         }
     }
+    let free_vcpus = share(free_resources().map(|free| free.vcpus).sum(), pairs * VCPUS);
+    let free_on_hosts = share(free_resources().map(|free| free.cache_mib).sum(), pairs * host_mib);
+    let ideal_idle_compute = free_vcpus.min(free_on_hosts);
+    let free_in_pool = 1.0 - share(held * SEGMENT_MIB, pairs * lent_mib);
     Summary {
+        ideal_idle_compute,
+        ideal_idle_memory: if is_pooled { free_in_pool } else { ideal_idle_compute },
         placed,
         refused: vms - placed,
         seconds,

@@ -1,10 +1,12 @@
-//! The bodies of API replies: the state of VMs, bricks and projects, and the entries of logs.
+//! The bodies of API replies: the state of a rack's objects, and the entries of logs.
+
+use std::net::{IpAddr, Ipv4Addr};
 
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 use vm_types::MemoryState;
 
-use crate::{Name, Project, VmSpec};
+use crate::{GroupSpec, Name, Network, Project, VmSpec};
 
 /// The lifecycle state of a VM.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
@@ -17,13 +19,15 @@ pub enum VmState {
     Starting,
     /// The VM is running.
     Running,
+    /// The VM keeps its memory, but its guest does not run until it is resumed.
+    Paused,
     /// The VM is running, and is being migrated to another host.
     Migrating,
     /// The VM's host sends no heartbeats. The VM may well be running.
     Unreachable,
     /// The rack is making sure that the VM no longer runs.
     Stopping,
-    /// The guest has powered off.
+    /// The guest has powered off, or has been stopped.
     Stopped,
     /// The VM could not start, or was lost and is not to be restarted.
     Failed,
@@ -39,17 +43,23 @@ pub struct Holding {
     pub segments: usize,
     /// The number of segments that are being copied to the brick.
     pub building: usize,
+    /// Whether the VM cannot reach the brick.
+    #[serde(default)]
+    pub unreachable: bool,
 }
 
 /// A VM's specification and current state.
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 #[non_exhaustive]
 pub struct VmView {
-    /// The specification, with its project and its MAC addresses filled in.
+    /// The specification, with its project and its addresses filled in, and without its user data.
     #[serde(flatten)]
     pub spec: VmSpec,
     /// The lifecycle state.
     pub state: VmState,
+    /// Whether the VM has been asked to stop, reboot or go, and has yet to.
+    #[serde(default)]
+    pub shutting_down: bool,
     /// What is wrong with the VM, or what it is waiting for.
     pub cause: Option<String>,
     /// The compute brick that runs the VM.
@@ -76,6 +86,160 @@ pub struct VmView {
     pub faults_per_s: f64,
     /// The mean time that recent page faults have spent in the pager, in microseconds.
     pub fault_us: f64,
+    /// The recent share of the time in which the guest has waited for its memory.
+    pub stall_percent: f64,
+    /// An estimate of the memory that the guest has used in the last five seconds.
+    pub working_set_mib: usize,
+    /// The cache's present size, from `cache_mib` to `max_cache_mib`.
+    pub current_cache_mib: usize,
+    /// The addresses that the guest has been seen to use, or else those that the rack has given it.
+    #[schema(value_type = Vec<String>)]
+    pub addresses: Vec<IpAddr>,
+    /// The version of the VM's VMM. It changes when the VM migrates or boots on an upgraded host.
+    pub vmm_version: Option<String>,
+    /// The age of a protected VM's newest checkpoint, if it has one.
+    pub checkpoint_age_ms: Option<f64>,
+    /// The number of times that the VM has been lost, and has resumed from its protection.
+    pub take_overs: u64,
+    /// Why the VM's last migration has failed, for ten minutes or until another succeeds.
+    pub failed_move: Option<String>,
+    /// The group that the VM is a member of.
+    pub group: Option<Name>,
+}
+
+/// A VM's paging at one moment.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize, ToSchema)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "they are those of `VmView`")]
+pub struct Sample {
+    /// The seconds since the sample was taken.
+    pub age_s: f64,
+    pub stall_percent: f64,
+    pub working_set_mib: usize,
+    pub current_cache_mib: usize,
+}
+
+/// A piece of a VM's console output. Positions count all bytes since the VM was created.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[non_exhaustive]
+pub struct ConsoleText {
+    /// The bytes, in Base64.
+    pub data: String,
+    /// The position after them, from which to ask next.
+    pub end: u64,
+}
+
+/// The health of a checkpoint.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum CheckpointState {
+    /// The checkpoint is being taken.
+    Taking,
+    /// The checkpoint has all of its replicas, on bricks that are up.
+    Ready,
+    /// The checkpoint is whole, but lacks replicas or must leave a brick.
+    Degraded,
+    /// A part of the checkpoint is on no brick that answers.
+    Unavailable,
+}
+
+/// A checkpoint's origin and current state.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[non_exhaustive]
+pub struct CheckpointView {
+    /// The checkpoint's name, which is unique in the rack.
+    pub name: Name,
+    /// The project whose quota the checkpoint counts against.
+    pub project: Name,
+    /// The VM that the checkpoint was taken of, which may be gone.
+    pub vm: Name,
+    /// When the checkpoint was requested, in the format of RFC 3339.
+    pub time: String,
+    /// The checkpoint's health.
+    pub state: CheckpointState,
+    /// What is wrong with the checkpoint.
+    pub cause: Option<String>,
+    /// The guest's memory.
+    pub memory_mib: usize,
+    /// The memory bricks that hold the checkpoint's segments.
+    pub holdings: Vec<Holding>,
+}
+
+/// The progress of a backup.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[non_exhaustive]
+pub struct JobView {
+    /// The number under which the job is shown, until ten minutes after its end.
+    pub number: u64,
+    /// Whether the job has ended.
+    pub finished: bool,
+    /// Why the job has failed.
+    pub error: Option<String>,
+}
+
+/// The part that a VM plays in its group.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum MemberState {
+    /// The member has yet to pass a health check.
+    Starting,
+    /// The member gets connections.
+    Healthy,
+    /// The member fails its health check, and will be replaced.
+    Unhealthy,
+    /// The member gets no new connections, and is deleted once its last has ended.
+    Draining,
+}
+
+/// One member of a group.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[non_exhaustive]
+pub struct MemberView {
+    /// The VM's name.
+    pub name: Name,
+    /// The member's part in the group.
+    pub state: MemberState,
+    /// The balancer's open connections to the member.
+    pub connections: u32,
+}
+
+/// A group's specification and current state.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[non_exhaustive]
+pub struct GroupView {
+    /// The specification.
+    #[serde(flatten)]
+    pub spec: GroupSpec,
+    /// The project of the group's checkpoint, and of its members.
+    pub project: Name,
+    /// The address that clients connect to.
+    #[schema(value_type = String)]
+    pub address: Ipv4Addr,
+    /// The compute brick that runs the balancer.
+    pub host: Option<Name>,
+    /// The number of members that the load calls for.
+    pub size: usize,
+    /// The members.
+    pub members: Vec<MemberView>,
+    /// The clients' open connections.
+    pub open_connections: u32,
+    /// What is wrong with the group.
+    pub cause: Option<String>,
+}
+
+/// A managed network, and how much of it is in use.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[non_exhaustive]
+pub struct NetworkView {
+    /// The network's bridge.
+    pub bridge: Name,
+    /// The network's addresses.
+    #[serde(flatten)]
+    pub network: Network,
+    /// The number of addresses that VMs and groups have.
+    pub used: usize,
 }
 
 /// The kind of resource that a brick provides.
@@ -126,9 +290,13 @@ pub struct BrickView {
     pub tray: Name,
     /// The brick's availability.
     pub state: BrickState,
+    /// Whether the brick sends heartbeats. One that is `dead` and does so can be activated.
+    pub heard: bool,
+    /// The version of the brick's program, as of its last heartbeat.
+    pub version: Option<String>,
     /// The RAM that a memory brick can lend, or that a compute brick has for caches.
     pub capacity_mib: usize,
-    /// The part of the capacity that the controller has allocated to VMs.
+    /// The part of the capacity that the controller has allocated to VMs and checkpoints.
     pub used_mib: usize,
     /// The RAM that a memory brick itself reports as lent.
     pub lent_mib: Option<usize>,
@@ -156,7 +324,7 @@ pub struct ProjectView {
     pub limits: Project,
     /// The vCPUs of the project's VMs that are running or waiting to run.
     pub used_vcpus: usize,
-    /// The memory of the project's VMs that are running or waiting to run.
+    /// The memory of the project's VMs that are running or waiting to run, and of its checkpoints.
     pub used_mib: usize,
 }
 

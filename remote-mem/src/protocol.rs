@@ -228,6 +228,10 @@ pub struct LeaseStatus {
     pub epoch: u64,
     /// The milliseconds for which no owner has been connected, or `None` if the owner is connected.
     pub orphaned_ms: Option<u64>,
+    /// The milliseconds since the owner's last heartbeat. A host that loses its power closes no
+    /// connection, so this shows it sooner than `orphaned_ms`.
+    #[serde(default)]
+    pub silent_ms: u64,
     /// The number of pages that the brick has sent. Reads by RDMA or from shared memory do not
     /// count.
     pub pages_read: u64,

@@ -5,6 +5,7 @@
 //! |---|---|
 //! | [`http`] | Accepts and serves connections, with limits on their number and their headers |
 //! | `json` | Parses JSON strictly, and names the field that is wrong |
+//! | [`metrics`] | Collects metrics, and writes them for Prometheus |
 //! | `fault` | The body of an error response |
 //! | `client` | A blocking client for a VMM's Unix socket |
 
@@ -14,6 +15,7 @@ mod client;
 mod fault;
 pub mod http;
 mod json;
+pub mod metrics;
 
 pub use client::{Client, ClientError};
 pub use fault::Fault;

@@ -6,6 +6,8 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use harness::{Process, Testbed};
+use images::Console;
+use nix::sys::signal::Signal;
 use rack::{BrickState, BrickView, Client, ClientTls, VmState, VmView};
 use serde_json::Value;
 
@@ -18,6 +20,8 @@ pub struct TestRack {
     /// The working folder of all processes. It holds their state, `images`, tokens and
     /// certificates.
     pub folder: PathBuf,
+    /// The binary that the processes run.
+    pub program: PathBuf,
     /// The processes that have been started. Removing one kills it.
     pub processes: BTreeMap<String, Process>,
     /// The controllers' URLs, in the order of their numbers.
@@ -46,6 +50,7 @@ impl TestRack {
             fs::copy(file.path(), folder.join(file.file_name()))?;
         }
         Ok(Self {
+            program: testbed.command().get_program().into(),
             testbed,
             folder,
             processes: BTreeMap::new(),
@@ -61,7 +66,7 @@ impl TestRack {
             .args(["-c", &format!("exec {line}"), "sh"])
             .current_dir(&self.folder)
             .envs(self.testbed.env.clone())
-            .env("B", self.testbed.command().get_program());
+            .env("B", &self.program);
         shell
     }
 
@@ -154,16 +159,41 @@ impl TestRack {
         )
     }
 
+    /// Returns a command that runs `line` as a client with the token in the file `WHO.token`.
+    fn client_shell(&self, who: &str, line: &str) -> Command {
+        let mut shell = self.shell(line);
+        shell.env("BRICKVM_CONTROLLER", self.urls.join(",")).env("BRICKVM_CA", "ca.pem");
+        shell.env("BRICKVM_TOKEN_FILE", format!("{who}.token"));
+        shell
+    }
+
     /// Runs `brickvm rack` with the token in the file `WHO.token`. A shell reads the `arguments`.
     pub fn run_as(&self, who: &str, arguments: &str) -> Result<String, String> {
-        let mut shell = self.shell(&format!("timeout 300 $B rack {arguments}"));
-        shell.env("BRICKVM_CONTROLLER", self.urls.join(",")).env("BRICKVM_CA", "ca.pem");
-        stdout_of(
-            shell
-                .env("BRICKVM_TOKEN_FILE", format!("{who}.token"))
-                .output()
-                .map_err(|error| error.to_string())?,
-        )
+        let output = self.client_shell(who, &format!("timeout 300 $B rack {arguments}")).output();
+        stdout_of(output.map_err(|error| error.to_string())?)
+    }
+
+    /// Runs `brickvm rack console` for the VM `name`, until the process is dropped.
+    pub fn console(&self, name: &str) -> TestResult<(Process, Console)> {
+        let mut command = self.client_shell("admin", &format!("$B rack console {name}"));
+        Ok(Process::spawn(&self.testbed, "console", &mut command)?)
+    }
+
+    /// Sends `signal` to the process `name`.
+    pub fn signal(&mut self, name: &str, signal: Signal) -> TestResult {
+        self.processes.get_mut(name).ok_or("there is no such process")?.signal(signal);
+        Ok(())
+    }
+
+    /// Sends `signal` to the agent `host` and to all of its VMMs and balancers, as if the host had died or frozen.
+    pub fn signal_host(&mut self, host: &str, signal: Signal) -> TestResult {
+        self.signal(host, signal)?;
+        let files = self.folder.join(host).display().to_string();
+        crate::sh(&format!(
+            "for pid in $(cat {files}/vmms/*/pid {files}/balancers/*/pid); do kill -{} $pid; done",
+            signal as i32
+        ))
+        .map(drop)
     }
 
     /// Like [`Self::run_as`], with the admin's token.

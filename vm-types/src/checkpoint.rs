@@ -17,6 +17,10 @@ pub struct ScheduleSettings {
     /// then taken at once.
     #[serde(default = "default_hold_output")]
     pub hold_output: bool,
+    /// The id for a new checkpoint, in hexadecimal. A rack's bricks take only those that its
+    /// controller has granted. The default is random.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub id: Option<String>,
 }
 
 fn default_hold_output() -> bool {

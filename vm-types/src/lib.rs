@@ -8,6 +8,7 @@
 //! | `migration` | The parameters and the status of a live migration |
 //! | `checkpoint` | The settings and the statistics of a schedule of checkpoints |
 //! | [`cpu`] | Sets of CPU features |
+//! | `firmware` | The firmware that is known by name |
 //! | `mac_address` | A NIC's MAC address |
 
 #![forbid(unsafe_code)]
@@ -15,6 +16,7 @@
 mod checkpoint;
 pub mod cpu;
 mod elastic;
+mod firmware;
 mod mac_address;
 mod memory_report;
 mod migration;
@@ -23,6 +25,7 @@ mod remote_memory;
 pub use checkpoint::{ScheduleReport, ScheduleSettings};
 pub use cpu::CpuFeatures;
 pub use elastic::{Decision, ElasticReport, ElasticState};
+pub use firmware::FirmwareKind;
 pub use mac_address::{MacAddress, MacAddressError};
 pub use memory_report::{BrickReport, FaultTimes, MemoryReport, MemoryState, MissRate};
 pub use migration::{MigrationReport, MigrationRequest, MigrationStatus, Mode, Phase};

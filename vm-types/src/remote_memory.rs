@@ -101,6 +101,7 @@ impl RemoteMemory {
 pub struct RemoteMemoryChange {
     #[schema(value_type = Option<Vec<String>>)]
     pub bricks: Option<Vec<Endpoint>>,
+    pub replicas: Option<u32>,
     pub cache_mib: Option<usize>,
     pub max_stall_percent: Option<f64>,
     #[schema(value_type = Option<String>)]

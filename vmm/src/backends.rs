@@ -127,6 +127,9 @@ impl NicBackend {
     ) -> Result<NamedDevice> {
         let mut net =
             Net::new(self.output.clone(), self.mac.octets(), config.mtu, self.limiters.clone());
+        if let Some(nat) = config.nat {
+            net.translate_address(nat.guest, nat.network);
+        }
         if let Some(mmds) = mmds {
             net.serve_metadata(mmds);
         } else if config.vhost != Some(false)

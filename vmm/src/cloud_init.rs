@@ -50,6 +50,8 @@ pub enum SeedError {
     Yaml(yaml_rust2::ScanError),
     #[error("after #cloud-config it must have one set of `key: value` lines")]
     NotAMapping,
+    #[error("a host name is up to 64 letters, digits, - and .")]
+    Hostname,
 }
 
 /// Checks `user_data`, and returns it without a byte order mark and with Unix's line ends.
@@ -92,13 +94,21 @@ fn check_yaml(text: &str) -> Result<(), SeedError> {
     }
 }
 
-/// Returns the image of a seed with `user_data`, for [`crate::VmConfig::seed`].
+/// Returns the image of a seed with `user_data`, and with any `hostname`, for
+/// [`crate::VmConfig::seed`].
 ///
 /// The instance id follows from the user data. So a disk that is booted again keeps its SSH host keys,
 /// and changed user data is applied anew.
-pub fn cloud_init_seed(user_data: &[u8]) -> Result<ByteBuf, SeedError> {
+pub fn cloud_init_seed(user_data: &[u8], hostname: Option<&str>) -> Result<ByteBuf, SeedError> {
     let user_data = clean(user_data)?;
-    let meta_data = format!("instance-id: brickvm-{:08x}\n", crc32fast::hash(&user_data));
+    let mut meta_data = format!("instance-id: brickvm-{:08x}\n", crc32fast::hash(&user_data));
+    if let Some(name) = hostname {
+        let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"-.".contains(&byte);
+        if !(1..=64).contains(&name.len()) || !name.bytes().all(is_allowed) {
+            return Err(SeedError::Hostname);
+        }
+        meta_data += &format!("local-hostname: \"{name}\"\n");
+    }
     let mut image = vec![0; user_data.len().next_multiple_of(4096) + OVERHEAD];
     let mut fill = || -> io::Result<()> {
         let options = FormatVolumeOptions::new().volume_label(*b"CIDATA     ");
@@ -128,8 +138,8 @@ mod tests {
         let [unix, windows] =
             ["#cloud-config\nhostname: a\n", "\u{feff}\r\n#cloud-config\r\nhostname: a\r\n"];
         assert_eq!(
-            cloud_init_seed(unix.as_bytes()).unwrap(),
-            cloud_init_seed(windows.as_bytes()).unwrap()
+            cloud_init_seed(unix.as_bytes(), None).unwrap(),
+            cloud_init_seed(windows.as_bytes(), None).unwrap()
         );
     }
 
@@ -143,7 +153,7 @@ mod tests {
             (b"#cloud-config\nhostname:a", "key: value"),
             (&[b'#'; MAX_USER_DATA_SIZE + 1], "more than"),
         ] {
-            let error = cloud_init_seed(user_data).unwrap_err().to_string();
+            let error = cloud_init_seed(user_data, None).unwrap_err().to_string();
             assert!(error.contains(cause), "{error}");
         }
     }
@@ -153,7 +163,7 @@ mod tests {
         let image = tempfile::NamedTempFile::new().unwrap();
         for size in [2, 4096, 100_001, MAX_USER_DATA_SIZE] {
             let user_data = [&b"#!"[..], &vec![b'x'; size - 2]].concat();
-            std::fs::write(&image, cloud_init_seed(&user_data).unwrap()).unwrap();
+            std::fs::write(&image, cloud_init_seed(&user_data, None).unwrap()).unwrap();
             let read =
                 Command::new("mtype").arg("-i").arg(image.path()).arg("::user-data").output();
             assert!(read.unwrap().stdout == user_data, "{size}");

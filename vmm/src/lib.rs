@@ -49,11 +49,12 @@ pub use balloon::{
 pub use checkpoint::{CheckpointError, CheckpointFile, CheckpointSummary, LoadAs};
 pub use cloud_init::{MAX_USER_DATA_SIZE, SeedError, cloud_init_seed};
 pub use config::{
-    BootSource, ConfigError, DeviceId, Drive, DriveOverride, FileSystem, Firmware, MAX_VCPUS,
+    BootSource, ConfigError, DeviceId, Drive, DriveOverride, FileSystem, Firmware, MAX_VCPUS, Nat,
     NetworkInterface, NetworkOverride, OnReboot, Overrides, SystemInfo, VmConfig, Vsock,
 };
 pub use devices::{
-    BlockCounters, Console, MmdsSettings, MmdsStore, RateLimit, Stall, TokenBucket, VsockListener,
+    BlockCounters, Console, Disk, MmdsSettings, MmdsStore, RateLimit, Stall, TokenBucket,
+    VsockListener,
 };
 pub use error::Error;
 pub use event::{Event, ExitReason};

@@ -6,11 +6,9 @@ use axum::Json;
 use rest::Fault;
 use serde::Deserialize;
 use utoipa::ToSchema;
-use vmm::{
-    DriveOverride, LoadAs, NetworkOverride, Overrides, ScheduleReport, ScheduleSettings, Vmm,
-};
+use vmm::{DriveOverride, LoadAs, Overrides, ScheduleReport, ScheduleSettings, Vmm};
 
-use super::snapshot::VsockOverride;
+use super::snapshot::{NicOverride, VsockOverride};
 use crate::handler::{CommandResponses, CommandResult, JsonBody, SharedVmm, run_command};
 
 #[derive(Deserialize, ToSchema)]
@@ -18,6 +16,8 @@ pub(super) struct CheckpointCreateParams {
     /// The file that names the checkpoint's bricks, and holds its secret.
     #[schema(value_type = String)]
     path: PathBuf,
+    /// The id for a new checkpoint, as in a schedule.
+    id: Option<String>,
 }
 
 /// Takes a checkpoint of the VM, which may be running. The response comes once it is complete.
@@ -26,17 +26,7 @@ pub(super) async fn create_checkpoint(
     vmm: SharedVmm,
     JsonBody(body): JsonBody<CheckpointCreateParams>,
 ) -> CommandResult {
-    run_command(vmm, move |vmm| vmm.create_checkpoint(&body.path)).await
-}
-
-#[derive(Deserialize, ToSchema)]
-pub(super) struct CheckpointNetworkOverride {
-    /// The id of the network interface.
-    iface_id: String,
-    /// The name of the tap on this host.
-    host_dev_name: String,
-    /// A clone's MAC address. If it is left out, it is random.
-    guest_mac: Option<String>,
+    run_command(vmm, move |vmm| vmm.create_checkpoint(&body.path, body.id.as_deref())).await
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -50,7 +40,7 @@ pub(super) struct CheckpointLoadParams {
     force: Option<bool>,
     /// The size of the cache on this host. If it is left out, the checkpoint's is kept.
     cache_mib: Option<usize>,
-    network_overrides: Option<Vec<CheckpointNetworkOverride>>,
+    network_overrides: Option<Vec<NicOverride>>,
     /// For a clone's writable drive, the path is that of a new file, which outlasts the clone.
     drive_overrides: Option<Vec<DriveOverride>>,
     vsock_override: Option<VsockOverride>,
@@ -75,16 +65,9 @@ pub(super) async fn load_checkpoint(
     overrides.drives = body.drive_overrides.unwrap_or_default();
     overrides.vsock = body.vsock_override.map(|vsock| vsock.uds_path);
     overrides.variables = body.nvram_override;
-    for CheckpointNetworkOverride { iface_id, host_dev_name, guest_mac } in
-        body.network_overrides.unwrap_or_default()
-    {
-        if let Some(mac) = guest_mac {
-            if role != LoadAs::Clone {
-                return Err(Fault::new("a VM that is taken over keeps its MAC address"));
-            }
-            overrides.macs.push((iface_id.clone(), mac.parse()?));
-        }
-        overrides.networks.push(NetworkOverride { iface_id, host_dev_name });
+    NicOverride::apply_all(body.network_overrides, &mut overrides)?;
+    if role != LoadAs::Clone && overrides.macs.len() + overrides.nats.len() > 0 {
+        return Err(Fault::new("a VM that is taken over keeps its MAC address and its IP address"));
     }
     let resume = body.resume_vm == Some(true);
     run_command(vmm, move |vmm| vmm.load_checkpoint(&body.path, role, &overrides, resume)).await

@@ -41,6 +41,7 @@ async fn request(vmm: &SharedVmm, route: &[u8], body: &[u8]) {
     match route {
         b"put-machine" => handle!(machine::put_machine),
         b"patch-machine" => handle!(machine::patch_machine),
+        b"put-cloud-init" => handle!(machine::put_cloud_init),
         b"put-entropy" => handle!(devices::put_entropy),
         b"put-elastic" => handle!(resizing::put_elastic),
         b"patch-elastic" => handle!(resizing::patch_elastic),

@@ -1,6 +1,7 @@
 //! The routes that describe the VMM, and that start, pause, reset and stop its VM.
 
 use axum::Json;
+use rest::Fault;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 use vmm::{RunState, Vmm};
@@ -63,6 +64,18 @@ pub(super) struct Version {
 #[utoipa::path(get, path = "/version", responses((status = 200, body = Version)))]
 pub(super) async fn version() -> Json<Version> {
     Json(Version { firecracker_version: VERSION })
+}
+
+#[derive(Serialize, ToSchema)]
+pub(super) struct PowerButton {
+    /// Whether the guest has enabled the button's ACPI event. If not, a press has no effect.
+    enabled: bool,
+}
+
+/// Returns whether the guest would notice a press of the power button.
+#[utoipa::path(get, path = "/power-button", responses((status = 200, body = PowerButton), (status = 400, body = Fault)))]
+pub(super) async fn power_button(vmm: SharedVmm) -> Result<Json<PowerButton>, Fault> {
+    Ok(Json(PowerButton { enabled: vmm.is_power_button_enabled()? }))
 }
 
 #[derive(Deserialize, ToSchema)]

@@ -76,6 +76,24 @@ pub(super) async fn put_boot_source(
     run_command(vmm, |vmm| vmm.configure(|config| (config.boot, config.firmware) = source)).await
 }
 
+#[derive(Deserialize, ToSchema)]
+pub(super) struct CloudInit {
+    /// The user data, which starts with `#cloud-config` or another of cloud-init's markers.
+    user_data: String,
+    hostname: Option<String>,
+}
+
+/// Gives the guest a small disk with user data for cloud-init, before the VM starts.
+#[utoipa::path(put, path = "/cloud-init", request_body = CloudInit, responses(CommandResponses))]
+pub(super) async fn put_cloud_init(
+    vmm: SharedVmm,
+    JsonBody(body): JsonBody<CloudInit>,
+) -> CommandResult {
+    let seed = vmm::cloud_init_seed(body.user_data.as_bytes(), body.hostname.as_deref())
+        .map_err(|cause| Fault::new(format!("cannot use the user data: {cause}")))?;
+    run_command(vmm, |vmm| vmm.configure(|config| config.seed = Some(seed))).await
+}
+
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize, ToSchema)]
 enum HugePages {
     /// Transparent huge pages, where the host has them.

@@ -32,6 +32,8 @@ pub(crate) fn all() -> OpenApiRouter<Arc<Vmm>> {
         .routes(routes!(instance::describe))
         .routes(routes!(instance::version))
         .routes(routes!(instance::act))
+        .routes(routes!(instance::power_button))
+        .routes(routes!(machine::put_cloud_init))
         .routes(routes!(instance::set_state))
         .routes(routes!(vm_config::export_config))
         .routes(routes!(machine::put_boot_source))

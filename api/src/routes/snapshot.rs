@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use rest::Fault;
 use serde::Deserialize;
 use utoipa::ToSchema;
-use vmm::{DriveOverride, NetworkOverride, Overrides};
+use vmm::{DriveOverride, Nat, NetworkOverride, Overrides};
 
 use crate::handler::{
     CommandResponses, CommandResult, JsonBody, SharedVmm, reject_unsupported, run_command,
@@ -47,6 +47,35 @@ pub(super) struct VsockOverride {
     pub(super) uds_path: PathBuf,
 }
 
+/// What differs in a NIC of a VM that is loaded from a snapshot or a checkpoint.
+#[derive(Deserialize, ToSchema)]
+pub(super) struct NicOverride {
+    /// The id of the network interface.
+    iface_id: String,
+    /// The name of the tap on this host.
+    host_dev_name: String,
+    /// A new MAC address. If it is left out, that of a checkpoint's clone is random.
+    guest_mac: Option<String>,
+    /// Gives the VM another IPv4 address on the network, without its guest's help.
+    nat: Option<Nat>,
+}
+
+impl NicOverride {
+    pub(super) fn apply_all(
+        all: Option<Vec<Self>>,
+        overrides: &mut Overrides,
+    ) -> Result<(), Fault> {
+        for Self { iface_id, host_dev_name, guest_mac, nat } in all.unwrap_or_default() {
+            if let Some(mac) = guest_mac {
+                overrides.macs.push((iface_id.clone(), mac.parse()?));
+            }
+            overrides.nats.extend(nat.map(|nat| (iface_id.clone(), nat)));
+            overrides.networks.push(NetworkOverride { iface_id, host_dev_name });
+        }
+        Ok(())
+    }
+}
+
 #[derive(Deserialize, ToSchema)]
 struct MemoryBackend {
     /// Only `File`.
@@ -64,7 +93,7 @@ pub(super) struct SnapshotLoadParams {
     mem_file_path: Option<PathBuf>,
     mem_backend: Option<MemoryBackend>,
     resume_vm: Option<bool>,
-    network_overrides: Option<Vec<NetworkOverride>>,
+    network_overrides: Option<Vec<NicOverride>>,
     drive_overrides: Option<Vec<DriveOverride>>,
     vsock_override: Option<VsockOverride>,
     /// The file of UEFI variables on this host. It is made if it is missing.
@@ -94,7 +123,7 @@ pub(super) async fn load_snapshot(
         memory.ok_or_else(|| Fault::new("give one of `mem_backend` and `mem_file_path`"))?;
     let mut overrides = Overrides::default();
     overrides.drives = body.drive_overrides.unwrap_or_default();
-    overrides.networks = body.network_overrides.unwrap_or_default();
+    NicOverride::apply_all(body.network_overrides, &mut overrides)?;
     overrides.vsock = body.vsock_override.map(|vsock| vsock.uds_path);
     overrides.variables = body.nvram_override;
     overrides.stale_clocks = body.clock_realtime == Some(false);

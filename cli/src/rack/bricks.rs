@@ -5,7 +5,7 @@ use clap::{Args, Subcommand};
 use rack::{BrickKind, BrickState, BrickView, Client, Move, Name, VmView};
 use text::table::variant_name;
 
-use super::client::{ClientCommand, OutputFormat, Progress, WaitOption, print_line};
+use super::client::{ClientCommand, OutputFormat, Progress, WaitOption, or_dash, print_line};
 
 #[derive(Subcommand)]
 pub(super) enum Command {
@@ -70,7 +70,7 @@ fn list(format: OutputFormat, client: &Client) -> Result<()> {
     format.list(
         client,
         "/v1/bricks",
-        ["NAME", "KIND", "RACK", "TRAY", "STATE", "VMS", "MEMORY", "VCPUS", "LOAD"],
+        ["NAME", "KIND", "RACK", "TRAY", "STATE", "VMS", "MEMORY", "VCPUS", "LOAD", "VERSION"],
         |brick: BrickView| {
             let compute_only =
                 |text: String| if brick.kind == BrickKind::Compute { text } else { "-".into() };
@@ -89,6 +89,7 @@ fn list(format: OutputFormat, client: &Client) -> Result<()> {
                 memory,
                 vcpus,
                 load,
+                or_dash(brick.version),
             ]
         },
     )

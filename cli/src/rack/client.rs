@@ -85,6 +85,22 @@ impl WaitOption {
             std::thread::sleep(std::time::Duration::from_millis(200));
         }
     }
+
+    /// Deletes the VM or the group `name` at `route`, and waits until it is gone.
+    pub(super) fn delete(
+        &self,
+        client: &rack::Client,
+        route: &str,
+        name: &rack::Name,
+    ) -> Result<()> {
+        client.delete(route)?;
+        self.until(|| match client.get::<serde_json::Value>(route) {
+            Err(rack::Error::Refused { status: 404, .. }) => {
+                Ok(Progress::Done(format!("{name} has been deleted")))
+            }
+            view => Ok(Progress::Pending(view?["cause"].as_str().map(Into::into))),
+        })
+    }
 }
 
 /// Prints a line to standard output. Unlike `println!`, it returns an error if the pipe is closed.

@@ -3,18 +3,26 @@
 //! | Module | Job |
 //! |---|---|
 //! | `connection` | The options for reaching a controller, for clients and for bricks |
-//! | `daemons`, `up` | Running a controller, an agent, or a whole small rack |
+//! | `daemons`, `up`, `up_network` | Running a controller, an agent, or a whole small rack |
 //! | `supervise` | The parent process of each of an agent's VMMs |
-//! | `vms`, `bricks`, `access` | The client commands |
+//! | `job` | An agent's confined work on disks, checkpoints and backups |
+//! | `vms`, `create`, `console`, `checkpoints`, `groups`, `bricks`, `networks`, `access` | The client commands |
 //! | `client` | What the client commands share |
 
 mod access;
 mod bricks;
+mod checkpoints;
 mod client;
 mod connection;
+mod console;
+mod create;
 mod daemons;
+mod groups;
+mod job;
+mod networks;
 mod supervise;
 mod up;
+mod up_network;
 mod vms;
 
 use anyhow::Result;
@@ -38,8 +46,20 @@ enum Command {
     Agent(daemons::Agent),
     #[command(hide = true)]
     Supervise(supervise::Arguments),
+    #[command(hide = true)]
+    Job(job::Arguments),
     #[command(flatten)]
     Vms(vms::Command),
+    #[command(flatten)]
+    Console(console::Command),
+    #[command(flatten)]
+    Checkpoints(checkpoints::Command),
+    /// Run clones of a checkpoint behind one address, whose number follows their load
+    #[command(subcommand)]
+    Group(groups::Command),
+    /// Manage the addresses on a bridge
+    #[command(subcommand)]
+    Network(networks::Command),
     #[command(flatten)]
     Bricks(bricks::Command),
     #[command(flatten)]
@@ -53,7 +73,12 @@ impl Arguments {
             Command::Controller(controller) => controller.run(),
             Command::Agent(agent) => agent.run(),
             Command::Supervise(supervisor) => supervisor.run(),
+            Command::Job(job) => job.run(),
             Command::Vms(command) => command.run(),
+            Command::Console(command) => command.run(),
+            Command::Checkpoints(command) => command.run(),
+            Command::Group(command) => command.run(),
+            Command::Network(command) => command.run(),
             Command::Bricks(command) => command.run(),
             Command::Access(command) => command.run(),
         }

@@ -1,7 +1,8 @@
 //! `brickvm rack up`: a controller and three trays, in one process.
 
-use std::fs;
+use std::fs::{self, DirBuilder};
 use std::net::SocketAddr;
+use std::os::unix::fs::DirBuilderExt;
 use std::path::{self, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
@@ -19,6 +20,7 @@ use text::units;
 
 use super::client::print_line;
 use super::connection::DEFAULT_ADDRESS;
+use super::up_network::LocalNetwork;
 use crate::signals::StopSignals;
 
 const TRAYS: usize = 3;
@@ -34,6 +36,9 @@ pub(super) struct Arguments {
     /// The capacity of each of the three memory bricks. RAM is used only as guests write
     #[arg(long, value_name = "SIZE", default_value = "4G", value_parser = units::parse_mib)]
     capacity: usize,
+    /// Create no bridge for the VMs, and no network namespace
+    #[arg(long)]
+    no_network: bool,
 }
 
 impl Arguments {
@@ -41,7 +46,16 @@ impl Arguments {
         let signals = StopSignals::block()?;
         let scratch = tempfile::Builder::new().prefix("brickvm-").tempdir()?;
         let folder = path::absolute(self.state_dir.as_deref().unwrap_or(scratch.path()))?;
-        let settings = ControllerSettings::new(folder.clone(), self.listen);
+        let (mut listen, mut network) = (self.listen, None);
+        if !self.no_network {
+            DirBuilder::new()
+                .recursive(true)
+                .mode(0o700)
+                .create(&folder)
+                .with_context(|| format!("cannot create {folder:?}"))?;
+            network = Some(LocalNetwork::create(&folder, &mut listen)?);
+        }
+        let settings = ControllerSettings::new(folder.clone(), listen);
         let images = folder.join("images");
         let controller = Controller::start(settings.clone())?;
         let client = |role| {
@@ -82,6 +96,7 @@ impl Arguments {
                 self.capacity,
             );
             agent_settings.images.clone_from(&images);
+            agent_settings.bridges.extend(network.as_ref().map(LocalNetwork::bridge));
             agent_settings.cpu = crate::cpu_baseline::for_agent();
             agents.push(Agent::start(agent_settings, membership("compute")?)?);
         }
@@ -94,14 +109,16 @@ impl Arguments {
         {
             std::thread::sleep(Duration::from_millis(20));
         }
+        network.iter().try_for_each(|network| network.register(&admin))?;
 
         let (url, token) = (controller.url(), settings.token_file(Role::Admin));
         print_line(format_args!(
-            "The dashboard is at {url}/, and its token is in {}.\nKernels and disks go under {}. In another terminal, try:\n\n  \
+            "The dashboard is at {url}/, and its token is in {}.\n{}Kernels and disks go under {}. In another terminal, try:\n\n  \
              export BRICKVM_CONTROLLER={url} BRICKVM_TOKEN_FILE={}\n  \
              brickvm rack create demo --kernel shared/probe.elf --memory 512M --cache 64M --cmdline 'fill;churn 256 2000000000 0'\n\n\
              Ctrl-C ends the rack and its VMs.",
             token.display(),
+            network.as_ref().map_or(String::new(), |network| network.describe() + "\n"),
             images.display(),
             shell_words::quote(&token.to_string_lossy()),
         ))?;

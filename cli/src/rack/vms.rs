@@ -1,16 +1,14 @@
 //! The commands for a rack's VMs.
 
-use std::path::PathBuf;
-
 use anyhow::{Result, bail};
 use clap::{Args, Subcommand};
-use rack::{Client, DiskSpec, Entry, Move, Name, NetworkSpec, Restart, VmSpec, VmState, VmView};
+use rack::{Client, Holding, Move, Name, VmState, VmView};
 use serde_json::json;
 use text::table::{self, variant_name};
 use text::units;
 
 use super::client::{ClientCommand, OutputFormat, Progress, WaitOption, or_dash, print_line};
-use crate::choices;
+use super::create::Create;
 
 #[derive(Subcommand)]
 pub(super) enum Command {
@@ -20,68 +18,39 @@ pub(super) enum Command {
     List(ClientCommand<OutputFormat>),
     /// Show one VM
     Show(ClientCommand<Show>),
-    /// Set a VM's memory size, let it follow demand, or change its bounds
+    /// Change a VM's memory, vCPUs, cache or replicas
     Resize(ClientCommand<Resize>),
     /// Live-migrate a VM to another compute brick
     Migrate(ClientCommand<Migrate>),
     /// Boot a VM that has stopped or failed
     Start(ClientCommand<Target>),
-    /// Stop a VM without asking its guest, and delete it
+    /// Press a VM's power button, and wait for it to stop. It keeps its disks and addresses
+    Stop(ClientCommand<Shutdown>),
+    /// Stop a VM, and boot it again
+    Reboot(ClientCommand<Shutdown>),
+    /// Pause a VM's guest
+    Pause(ClientCommand<Target>),
+    /// Resume a VM's guest
+    Resume(ClientCommand<Target>),
+    /// Stop a VM without asking its guest, and delete it with its own disks
     Delete(ClientCommand<Target>),
 }
 
 #[derive(Args)]
 pub(super) struct Target {
     /// The VM's name
-    name: Name,
+    pub(super) name: Name,
     #[command(flatten)]
     wait: WaitOption,
 }
 
 #[derive(Args)]
-pub(super) struct Create {
+pub(super) struct Shutdown {
     #[command(flatten)]
     target: Target,
-    /// The kernel's path in the agents' images folder, under shared/ or the project's name; an
-    /// admin may give any path
-    #[arg(long, value_name = "FILE")]
-    kernel: PathBuf,
-    /// The initial RAM disk, with the same rules as --kernel
-    #[arg(long, value_name = "FILE")]
-    initrd: Option<PathBuf>,
-    /// The kernel's command line [default: console=ttyS0 reboot=k panic=1]
-    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
-    cmdline: Option<String>,
-    /// A disk that every compute brick can reach; the first is the root device
-    #[arg(long, value_name = "FILE|URL")]
-    disk: Vec<PathBuf>,
-    /// A read-only disk. Read-only disks come after the writable ones
-    #[arg(long, value_name = "FILE|URL")]
-    read_only_disk: Vec<PathBuf>,
-    /// Add a NIC on this bridge
-    #[arg(long, value_name = "NAME")]
-    bridge: Vec<Name>,
-    /// The number of vCPUs
-    #[arg(long, value_name = "N", default_value_t = 1)]
-    cpus: usize,
-    /// The RAM that the guest boots with, and is guaranteed
-    #[arg(long, value_name = "SIZE", value_parser = units::parse_mib)]
-    memory: usize,
-    /// Let the VM grow up to this size on demand, and shrink again
-    #[arg(long, value_name = "SIZE", value_parser = units::parse_mib)]
-    max_memory: Option<usize>,
-    /// The size of the VM's cache in its host's RAM [default: a quarter of its maximum]
-    #[arg(long, value_name = "SIZE", value_parser = units::parse_mib)]
-    cache: Option<usize>,
-    /// The number of replicas of each segment, each in a different tray
-    #[arg(long, value_name = "N", default_value_t = 2)]
-    replicas: usize,
-    /// Whether the VM boots again if it is lost
-    #[arg(long, default_value = "on_failure", value_parser = choices::enum_parser::<Restart>(&["on_failure", "never"]))]
-    restart: Restart,
-    /// The VM's project [default: the token's, or `default`]
-    #[arg(long, value_name = "NAME")]
-    project: Option<Name>,
+    /// End the VM at once, as a power cut would
+    #[arg(long)]
+    force: bool,
 }
 
 #[derive(Args)]
@@ -101,6 +70,18 @@ pub(super) struct Resize {
     /// A new guaranteed size, for a VM that is not running
     #[arg(long, group = "change", value_name = "SIZE", value_parser = units::parse_mib)]
     memory: Option<usize>,
+    /// A new number of vCPUs, for a VM that is not running
+    #[arg(long, group = "change", value_name = "N")]
+    cpus: Option<usize>,
+    /// A new size of the cache that the VM is guaranteed
+    #[arg(long, group = "change", value_name = "SIZE", value_parser = units::parse_mib)]
+    cache: Option<usize>,
+    /// A new size that the cache may grow to
+    #[arg(long, group = "change", value_name = "SIZE", value_parser = units::parse_mib)]
+    max_cache: Option<usize>,
+    /// A new number of replicas, which are built or dropped in the background
+    #[arg(long, group = "change", value_name = "N")]
+    replicas: Option<usize>,
 }
 
 #[derive(Args)]
@@ -117,13 +98,25 @@ fn size(vm: &VmView) -> String {
     format!("{} of {} MiB", vm.current_mib, vm.spec.max_mib.unwrap_or(vm.spec.guaranteed_mib))
 }
 
-fn holdings(vm: &VmView) -> String {
-    Vec::from_iter(
-        vm.holdings
-            .iter()
-            .map(|holding| format!("{} on {}", holding.segments + holding.building, holding.brick)),
-    )
-    .join(", ")
+pub(super) fn holdings(holdings: &[Holding]) -> String {
+    let describe =
+        |holding: &Holding| format!("{} on {}", holding.segments + holding.building, holding.brick);
+    Vec::from_iter(holdings.iter().map(describe)).join(", ")
+}
+
+fn addresses(vm: &VmView) -> Option<String> {
+    let addresses = Vec::from_iter(vm.addresses.iter().map(ToString::to_string));
+    Some(addresses.join(", ")).filter(|text| !text.is_empty())
+}
+
+fn protection(vm: &VmView) -> String {
+    match (vm.spec.protect, vm.checkpoint_age_ms) {
+        (false, _) => "none".into(),
+        (true, None) => "no checkpoint yet".into(),
+        (true, Some(age)) => {
+            format!("a checkpoint from {age:.0} ms ago; {} take-overs", vm.take_overs)
+        }
+    }
 }
 
 impl Target {
@@ -154,58 +147,51 @@ impl Target {
         })
     }
 
-    fn wait_for_boot(&self, client: &Client) -> Result<()> {
+    /// Waits until the VM runs, in any VMM but the `old` one.
+    pub(super) fn wait_for_boot(&self, client: &Client, old: Option<u64>) -> Result<()> {
         self.until(client, |vm| {
-            Ok((vm.state == VmState::Running)
-                .then(|| format!("{} runs on {}", self.name, or_dash(vm.host.as_ref()))))
+            let at = addresses(vm).map_or(String::new(), |addresses| format!(", at {addresses}"));
+            Ok((vm.state == VmState::Running && vm.vmm != old)
+                .then(|| format!("{} runs on {}{at}", self.name, or_dash(vm.host.as_ref()))))
         })
     }
 
-    fn start(self, client: &Client) -> Result<()> {
-        client.post::<()>(&format!("{}/start", self.route()), ())?;
-        self.wait_for_boot(client)
+    fn request(&self, client: &Client, action: &str, body: serde_json::Value) -> Result<()> {
+        Ok(client.post(&format!("{}/{action}", self.route()), body)?)
     }
 
-    fn delete(self, client: &Client) -> Result<()> {
-        client.delete(&self.route())?;
-        self.wait.until(|| match client.get::<VmView>(&self.route()) {
-            Err(rack::Error::Refused { status: 404, .. }) => {
-                Ok(Progress::Done(format!("{} has been deleted", self.name)))
-            }
-            vm => Ok(Progress::Pending(vm?.cause)),
+    /// Requests an `action` after which the VM runs.
+    fn start(self, client: &Client, action: &str) -> Result<()> {
+        self.request(client, action, json!(null))?;
+        self.wait_for_boot(client, None)
+    }
+
+    fn pause(self, client: &Client) -> Result<()> {
+        self.request(client, "pause", json!(null))?;
+        self.until(client, |vm| {
+            Ok((vm.state == VmState::Paused).then(|| format!("{} is paused", self.name)))
         })
     }
 }
 
-impl Create {
-    fn run(self, client: &Client) -> Result<()> {
-        let mut spec = VmSpec::default();
-        spec.name = self.target.name.clone();
-        spec.project = self.project;
-        spec.restart = self.restart;
-        spec.kernel = self.kernel;
-        spec.initrd = self.initrd;
-        spec.cmdline = self.cmdline;
-        spec.vcpus = self.cpus;
-        spec.guaranteed_mib = self.memory;
-        spec.max_mib = self.max_memory;
-        spec.cache_mib = self.cache;
-        spec.replicas = self.replicas;
-        for (paths, read_only) in [(self.disk, false), (self.read_only_disk, true)] {
-            for path in paths {
-                let mut disk = DiskSpec::default();
-                disk.path = path;
-                disk.read_only = read_only;
-                spec.disks.push(disk);
-            }
-        }
-        for bridge in self.bridge {
-            let mut network = NetworkSpec::default();
-            network.bridge = bridge;
-            spec.networks.push(network);
-        }
-        client.post::<VmView>("/v1/vms", spec)?;
-        self.target.wait_for_boot(client)
+impl Shutdown {
+    fn stop(self, client: &Client) -> Result<()> {
+        let Self { target, force } = self;
+        target.request(client, "stop", json!({ "force": force }))?;
+        target.until(client, |vm| match vm.state {
+            VmState::Stopped | VmState::Failed => Ok(Some(format!("{} has stopped", target.name))),
+            _ if vm.shutting_down => Ok(None),
+            _ => bail!(
+                "{} has not stopped: its guest ignores the power button; use --force",
+                target.name
+            ),
+        })
+    }
+
+    fn reboot(self, client: &Client) -> Result<()> {
+        let old = client.get::<VmView>(&self.target.route())?.vmm;
+        self.target.request(client, "reboot", json!({ "force": self.force }))?;
+        self.target.wait_for_boot(client, old)
     }
 }
 
@@ -241,9 +227,20 @@ impl Show {
                     vm.allowed_mib
                 ),
             ),
-            ("segments", format!("{} ({})", holdings(&vm), variant_name(vm.memory))),
+            (
+                "cache",
+                format!(
+                    "{} MiB, for a working set of {} MiB",
+                    vm.current_cache_mib, vm.working_set_mib
+                ),
+            ),
+            ("segments", format!("{} ({})", holdings(&vm.holdings), variant_name(vm.memory))),
+            ("stall", format!("{:.1}% of the time", vm.stall_percent)),
             ("faults", format!("{:.0} a second, of {:.0} µs", vm.faults_per_s, vm.fault_us)),
             ("restarts", vm.restarts.to_string()),
+            ("protection", protection(&vm)),
+            ("version", or_dash(vm.vmm_version.as_ref())),
+            ("addresses", or_dash(addresses(&vm))),
         ];
         table::print(&[], rows.into_iter().chain(nics).map(|(name, value)| [name.into(), value]))
     }
@@ -256,10 +253,21 @@ impl Resize {
         change.automatic = self.sizing.automatic.then_some(true);
         change.max_mib = self.sizing.max_memory;
         change.guaranteed_mib = self.memory;
+        change.vcpus = self.cpus;
+        change.cache_mib = self.cache;
+        change.max_cache_mib = self.max_cache;
+        change.replicas = self.replicas;
         let is_placed = client.patch::<VmView>(&self.target.route(), change)?.host.is_some();
+        let others = [
+            self.cpus.map(|cpus| format!(", {cpus} vCPUs")),
+            self.cache.map(|mib| format!(", a cache of at least {mib} MiB")),
+            self.max_cache.map(|mib| format!(", a cache of at most {mib} MiB")),
+            self.replicas.map(|replicas| format!(", {replicas} replicas")),
+        ];
+        let others = String::from_iter(others.into_iter().flatten());
         self.target.until(client, |vm| {
             Ok((!is_placed || self.sizing.size.is_none_or(|target| target == vm.current_mib))
-                .then(|| size(vm)))
+                .then(|| size(vm) + &others))
         })
     }
 }
@@ -272,16 +280,8 @@ impl Migrate {
             _ if vm.destination.is_some() => Ok(None),
             Some(host) if *host == to => Ok(Some(format!("{name} runs on {to}"))),
             _ => {
-                let last = client
-                    .get::<Vec<Entry>>("/v1/events")?
-                    .into_iter()
-                    .rfind(|event| event.subject == name);
-                bail!(
-                    "{name} {}",
-                    last.map_or("has not moved".into(), |event| event
-                        .text
-                        .replace(char::is_control, " "))
-                )
+                let cause = vm.failed_move.as_deref().unwrap_or("the move was called off");
+                bail!("{name} has not moved: {}", cause.replace(char::is_control, " "))
             }
         })
     }
@@ -291,15 +291,16 @@ fn list(format: OutputFormat, client: &Client) -> Result<()> {
     format.list(
         client,
         "/v1/vms",
-        ["NAME", "PROJECT", "STATE", "HOST", "VCPUS", "MEMORY", "SEGMENTS", "CAUSE"],
+        ["NAME", "PROJECT", "STATE", "HOST", "ADDRESSES", "VCPUS", "MEMORY", "SEGMENTS", "CAUSE"],
         |vm: VmView| {
-            let (size, holdings) = (size(&vm), holdings(&vm));
+            let (size, holdings, addresses) = (size(&vm), holdings(&vm.holdings), addresses(&vm));
             let VmView { spec, state, host, cause, .. } = vm;
             [
                 spec.name.to_string(),
                 or_dash(spec.project),
                 variant_name(state),
                 or_dash(host),
+                or_dash(addresses),
                 spec.vcpus.to_string(),
                 size,
                 holdings,
@@ -317,8 +318,14 @@ impl Command {
             Self::Show(call) => call.run(Show::run),
             Self::Resize(call) => call.run(Resize::run),
             Self::Migrate(call) => call.run(Migrate::run),
-            Self::Start(call) => call.run(Target::start),
-            Self::Delete(call) => call.run(Target::delete),
+            Self::Start(call) => call.run(|vm, client| vm.start(client, "start")),
+            Self::Stop(call) => call.run(Shutdown::stop),
+            Self::Reboot(call) => call.run(Shutdown::reboot),
+            Self::Pause(call) => call.run(Target::pause),
+            Self::Resume(call) => call.run(|vm, client| vm.start(client, "resume")),
+            Self::Delete(call) => {
+                call.run(|vm, client| vm.wait.delete(client, &vm.route(), &vm.name))
+            }
         }
     }
 }

@@ -60,6 +60,11 @@ impl AcpiPm {
         self.update(|events| events.status |= PWRBTN);
     }
 
+    /// Returns whether the guest has enabled the power button's event, without which a press is lost.
+    pub fn is_button_enabled(&self) -> bool {
+        self.events.lock().enable & PWRBTN != 0
+    }
+
     /// Raises the general-purpose event `gpe`, which is below 8.
     pub fn signal_event(&self, gpe: u8) {
         self.update(|events| events.gpe_status |= 1 << gpe);

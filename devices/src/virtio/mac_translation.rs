@@ -11,11 +11,11 @@ type Mac = [u8; 6];
 // The offsets of an Ethernet header's fields.
 const DESTINATION: usize = 0;
 const SOURCE: usize = 6;
-const ETHER_TYPE: usize = 12;
+pub(super) const ETHER_TYPE: usize = 12;
 const VLAN_TAG_SIZE: usize = 4;
 
 const ETH_P_8021Q: [u8; 2] = [0x81, 0x00];
-const ETH_P_ARP: [u8; 2] = [0x08, 0x06];
+pub(super) const ETH_P_ARP: [u8; 2] = [0x08, 0x06];
 const ETH_P_IPV6: [u8; 2] = [0x86, 0xdd];
 
 /// The offsets of the sender's and the target's hardware address in an ARP packet (RFC 826).
@@ -32,7 +32,7 @@ const ADDRESS_OPTIONS: [u8; 2] = [1, 2];
 const OPTION_UNIT: usize = 8;
 
 /// `VIRTIO_NET_HDR_F_NEEDS_CSUM`, in the first byte of the virtio-net header.
-const NEEDS_CHECKSUM: u8 = 1;
+pub(super) const NEEDS_CHECKSUM: u8 = 1;
 
 /// Returns the source address of `frame`, which starts with a virtio-net header.
 pub(super) fn source(frame: &[u8]) -> Option<&Mac> {
@@ -46,14 +46,19 @@ fn replace(bytes: &mut [u8], offset: usize, old: Mac, new: Mac) -> bool {
 }
 
 /// Returns the Internet `checksum` of data in which `old` has become `new` (RFC 1624).
-fn update_checksum(checksum: [u8; 2], old: Mac, new: Mac) -> [u8; 2] {
-    let words =
-        |mac: Mac| [0, 2, 4].map(|offset| u16::from_be_bytes([mac[offset], mac[offset + 1]]));
+pub(super) fn update_checksum<const N: usize>(
+    checksum: [u8; 2],
+    old: [u8; N],
+    new: [u8; N],
+) -> [u8; 2] {
+    let words = |bytes: [u8; N]| {
+        (0..N / 2).map(move |word| u16::from_be_bytes([bytes[2 * word], bytes[2 * word + 1]]))
+    };
     let add = |sum: u16, word: u16| {
         let (sum, has_carry) = sum.overflowing_add(word);
         sum + u16::from(has_carry)
     };
-    let changes = words(old).map(|word| !word).into_iter().chain(words(new));
+    let changes = words(old).map(|word| !word).chain(words(new));
     (!changes.fold(!u16::from_be_bytes(checksum), add)).to_be_bytes()
 }
 

@@ -26,6 +26,7 @@ mod in_flight;
 mod io_pool;
 mod mac_translation;
 mod mmio;
+mod nat;
 mod net;
 mod packet_buffer;
 mod pci;

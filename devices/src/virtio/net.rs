@@ -1,7 +1,8 @@
 //! virtio-net. Frames go through vhost-net where the host has it and the link is a tap, unless the
-//! device must see them: for a rate limit, a checkpoint, a clone's MAC address or the metadata service.
+//! device must see them: for a rate limit, a checkpoint, a clone's addresses or the metadata service.
 
 use std::io::{self, Read, Write};
+use std::net::Ipv4Addr;
 use std::os::fd::{AsRawFd, RawFd};
 use std::sync::Arc;
 
@@ -18,6 +19,7 @@ use virtio_bindings::virtio_net::{
 use super::device::{Description, VirtioDevice};
 use super::features::{feature_mask, has_feature};
 use super::mac_translation;
+use super::nat::Nat;
 use super::request::{Reader, Request, Served, Writer};
 use super::vhost::Vhost;
 use super::vhost_net::VhostNet;
@@ -55,6 +57,7 @@ pub struct Net {
     mac: [u8; 6],
     /// The address that the driver has read. In a clone it is that of the original's NIC.
     driver_mac: [u8; 6],
+    nat: Option<Nat>,
     mtu: Option<u16>,
     /// The rate limiters of the receive queue and the transmit queue.
     limiters: Arc<[RateLimiter; 2]>,
@@ -82,6 +85,7 @@ impl Net {
             output,
             mac,
             driver_mac: mac,
+            nat: None,
             mtu,
             limiters,
             buffer: vec![0; MAX_FRAME_SIZE],
@@ -91,6 +95,11 @@ impl Net {
     /// Makes the NIC answer the guest's frames for `mmds` itself.
     pub fn serve_metadata(&mut self, mmds: Mmds) {
         self.mmds = Some(mmds);
+    }
+
+    /// Makes the network see the IPv4 address `network` wherever the guest uses `guest`.
+    pub fn translate_address(&mut self, guest: Ipv4Addr, network: Ipv4Addr) {
+        self.nat = Some(Nat::new(guest, network));
     }
 
     /// Opens vhost-net, so that the kernel moves the frames. The guest sees the same device either
@@ -145,6 +154,9 @@ impl Net {
         {
             return Ok(0);
         }
+        if let Some(nat) = &self.nat {
+            nat.translate(frame);
+        }
         // A frame that does not fit is dropped, and the buffer goes back empty.
         let frame = self.buffer.get(..size).filter(|_| size <= output.available_bytes());
         output.write(frame.unwrap_or_default())
@@ -166,6 +178,10 @@ impl Net {
         }
         let ethernet = frame.get(VNET_HEADER_SIZE..).unwrap_or_default();
         if !self.mmds.as_mut().is_some_and(|mmds| mmds.intercept(ethernet)) {
+            if let Some(nat) = &mut self.nat {
+                nat.follow_guest(frame);
+                nat.translate(frame);
+            }
             self.output.send(frame);
         }
         Ok(frame.len())
@@ -233,6 +249,7 @@ impl VirtioDevice for Net {
         let needs_frames = self.limiters.iter().any(RateLimiter::is_active)
             || self.output.is_holding()
             || self.driver_mac != self.mac
+            || self.nat.as_ref().is_some_and(Nat::is_active)
             || self.mmds.is_some()
             || self.control_queue.is_some_and(|queue| queue < 2 * usize::from(self.pairs));
         self.vhost.as_mut().filter(|_| !needs_frames)
@@ -259,11 +276,18 @@ impl VirtioDevice for Net {
 
     fn save(&self) -> Option<DeviceState> {
         let Self { driver_mac, active_pairs, .. } = *self;
-        Some(DeviceState::new(STATE_VERSION, &SavedState { driver_mac, active_pairs }))
+        let guest_address = self.nat.as_ref().map(|nat| nat.current);
+        Some(DeviceState::new(
+            STATE_VERSION,
+            &SavedState { driver_mac, active_pairs, guest_address },
+        ))
     }
 
     fn restore(&mut self, state: &DeviceState) -> Result<(), StateError> {
-        let SavedState { driver_mac, active_pairs } = state.decode(STATE_VERSION)?;
+        let SavedState { driver_mac, active_pairs, guest_address } = state.decode(STATE_VERSION)?;
+        if let Some((nat, address)) = self.nat.as_mut().zip(guest_address) {
+            nat.current = address;
+        }
         self.driver_mac = driver_mac;
         self.set_active_pairs(active_pairs);
         Ok(())
@@ -274,4 +298,7 @@ impl VirtioDevice for Net {
 struct SavedState {
     driver_mac: [u8; 6],
     active_pairs: u16,
+    /// The IPv4 address that the guest uses, if the NIC translates it.
+    #[serde(default)]
+    guest_address: Option<Ipv4Addr>,
 }

@@ -1,26 +1,29 @@
-//! One VMM's folder and process.
+//! The folder and the process of one VMM. A load balancer's are kept in the same way.
 //!
 //! The VMM and its supervisor both hold a lock on the file `log`, so any later agent can tell
 //! whether they still run. The VMM's seccomp filter keeps it from releasing that lock.
 
 use std::fs::{self, File};
-use std::io::{self, Read, Seek, SeekFrom};
-use std::os::unix::fs::MetadataExt;
+use std::io::{self, Read, Seek, SeekFrom, Write};
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
 use net::Tls;
+use nix::libc::O_NONBLOCK;
 use nix::sys::signal::{Signal, kill};
 use nix::sys::stat::Mode;
 use nix::unistd::{Pid, mkfifo};
+use parking_lot::RwLock;
 
+use super::sandbox::Allowed;
 use super::supervisor::{
     CONSOLE_FILE, INPUT_FILE, PID_FILE, STATUS_CANNOT_RUN, STATUS_FILE, STATUS_NOT_FOUND,
 };
 use super::{AgentSettings, sandbox, tap};
-use crate::messages::{DesiredVmm, VmmState};
+use crate::messages::{Base64, ConsoleOutput, DesiredVmm, HISTORY_SIZE, VmmState};
 use crate::{Error, Result};
 
 /// The size in bytes above which a console or a log is rotated to a file that ends in `.old`.
@@ -34,14 +37,24 @@ const TLS_FOLDER: &str = "tls";
 const LOG_FILE: &str = "log";
 /// The reason why the agent has aborted the VMM, if it has.
 pub(super) const FAILURE_FILE: &str = "failure";
+/// Exists once the VMM has started its VM.
+pub(super) const STARTED_FILE: &str = "started";
+/// The number of bytes that have been rotated out of the console's file.
+const ROTATED_FILE: &str = "rotated";
+/// The subfolders of the agent's folder that hold the instances of each kind.
+pub(super) const VMMS: &str = "vmms";
+pub(super) const BALANCERS: &str = "balancers";
 /// The length of a clock tick in `/proc`. `USER_HZ` is 100 on x86-64.
 const TICK_MS: u64 = 10;
+
+/// Held for writing while a console's file is rotated or moved, and for reading while one is read.
+static CONSOLE_LOCK: RwLock<()> = RwLock::new(());
 
 /// The folder `vmms/NUMBER` of one VMM, and the process that runs in it. All state is in the
 /// folder, so a restarted agent sees the same.
 #[derive(Clone)]
 pub(super) struct Instance {
-    folder: PathBuf,
+    pub(super) folder: PathBuf,
     /// The folder that the folders of exited VMMs are moved to.
     ended: PathBuf,
     pub(super) number: u64,
@@ -56,18 +69,33 @@ fn list_numbers(folder: &Path) -> io::Result<Vec<u64>> {
     Ok(all)
 }
 
+fn rotated_bytes(folder: &Path) -> u64 {
+    fs::read_to_string(folder.join(ROTATED_FILE))
+        .ok()
+        .and_then(|text| text.parse().ok())
+        .unwrap_or(0)
+}
+
+/// Returns the last line of the log at `path`, which is the message with which a program has failed.
+pub(super) fn last_line(path: &Path) -> Option<String> {
+    let (mut log, mut tail) = (File::open(path).ok()?, Vec::new());
+    let _ = log.seek(SeekFrom::End(-500));
+    log.read_to_end(&mut tail).ok()?;
+    Some(String::from_utf8_lossy(&tail).lines().last()?.trim_start_matches("brickvm: ").to_owned())
+}
+
 impl Instance {
-    /// Returns the numbers of the VMMs in the agent's `folder`, whose layout is created if it is
-    /// missing.
-    pub(super) fn find_all(folder: &Path) -> Result<Vec<u64>> {
-        crate::os::create_private_folder(&folder.join("vmms"))
+    /// Returns the numbers of the instances of one `kind` in the agent's `folder`, whose layout is created
+    /// if it is missing.
+    pub(super) fn find_all(kind: &str, folder: &Path) -> Result<Vec<u64>> {
+        crate::os::create_private_folder(&folder.join(kind))
             .and(crate::os::create_private_folder(&folder.join("ended")))?;
-        list_numbers(&folder.join("vmms")).map_err(Error::file(folder))
+        list_numbers(&folder.join(kind)).map_err(Error::file(folder))
     }
 
-    pub(super) fn new(number: u64, settings: &AgentSettings) -> Self {
+    pub(super) fn new(kind: &str, number: u64, settings: &AgentSettings) -> Self {
         Self {
-            folder: settings.folder.join(format!("vmms/{number}")),
+            folder: settings.folder.join(format!("{kind}/{number}")),
             ended: settings.folder.join("ended"),
             number,
         }
@@ -98,8 +126,7 @@ impl Instance {
         desired: &DesiredVmm,
         settings: &AgentSettings,
     ) -> io::Result<()> {
-        let (folder, user) =
-            (self.folder.join(TLS_FOLDER), sandbox::user(&desired.holder, settings));
+        let (folder, user) = (self.folder.join(TLS_FOLDER), sandbox::user(desired, settings));
         let Some(host) = settings.tls.as_ref().filter(|_| self.has_been_started()) else {
             return Ok(());
         };
@@ -109,45 +136,46 @@ impl Instance {
             .map_err(|cause| io::Error::other(format!("cannot make the VM's certificate: {cause}")))
     }
 
-    /// Creates the folder, and starts a confined, idle VMM in it. Returns the supervisor's process.
-    pub(super) fn start(
+    /// Creates the folder, and starts an idle VMM in it, which can reach only `paths`. Returns the
+    /// supervisor's process.
+    pub(super) fn start_vmm(
         &self,
         desired: &DesiredVmm,
+        mut paths: Vec<Allowed>,
         settings: &AgentSettings,
     ) -> io::Result<Child> {
-        let (user, files) =
-            (sandbox::user(&desired.holder, settings), sandbox::files(&desired.spec, settings)?);
+        let user = sandbox::user(desired, settings);
         if user.is_some() {
             sandbox::check_sockets(desired)?;
+        } else {
+            // A VMM with its own user gets no write access to its folder, whose files the agent trusts.
+            paths.push((self.folder.clone(), false));
         }
         fs::create_dir(&self.folder)?;
         self.update_certificate(desired, settings)?;
+        self.start(settings, |command| {
+            command.arg(&settings.program).arg("--api-sock").arg(self.folder.join("api"));
+            command.args(["--id", &desired.holder, "--pause-when-stalled", "--timeout"]);
+            command
+                .arg(format!("{}ms", desired.timeout_ms))
+                .args(settings.insecure.then_some("--insecure"));
+            let certificates = settings.tls.as_ref().map(|_| self.folder.join(TLS_FOLDER));
+            command.env("BRICKVM_TLS", certificates.unwrap_or_default());
+            sandbox::confine(command, user, paths);
+        })
+    }
+
+    /// Starts a supervisor in the folder, which must exist, with the program that `complete` adds to its command.
+    pub(super) fn start(
+        &self,
+        settings: &AgentSettings,
+        complete: impl FnOnce(&mut Command),
+    ) -> io::Result<Child> {
         mkfifo(&self.folder.join(INPUT_FILE), Mode::S_IRUSR | Mode::S_IWUSR)?;
         let log = File::options().create(true).append(true).open(self.folder.join(LOG_FILE))?;
         log.lock()?;
         let mut command = Command::new(&settings.program);
-        command
-            .args(["rack", "supervise", "--"])
-            .arg(&settings.program)
-            .arg("--api-sock")
-            .arg(self.folder.join("api"));
-        command
-            .args(["--id", &desired.holder, "--pause-when-stalled", "--timeout"])
-            .arg(format!("{}ms", desired.timeout_ms));
-        command.args(settings.insecure.then_some("--insecure")).env_remove("BRICKVM_TOKEN");
-        let certificates = settings.tls.as_ref().map(|_| self.folder.join(TLS_FOLDER));
-        command.env("BRICKVM_TLS", certificates.unwrap_or_default());
-        if user.is_some() || confine::has_landlock() {
-            for (path, is_read_only) in files {
-                command.arg(if is_read_only { "--allow-read" } else { "--allow" }).arg(path);
-            }
-            // A VMM with its own user gets no write access to its folder, whose files the agent
-            // trusts.
-            match user {
-                Some(user) => command.arg("--user").arg(user.to_string()),
-                None => command.arg("--allow").arg(&self.folder),
-            };
-        }
+        complete(command.args(["rack", "supervise", "--"]));
         // A separate process group keeps a Ctrl-C that is meant for the agent from the VMM.
         command
             .current_dir(&self.folder)
@@ -194,18 +222,7 @@ impl Instance {
 
     /// Returns the final state of a VMM that is no longer alive.
     pub(super) fn exit_state(&self) -> VmmState {
-        let last_log_line = || {
-            let (mut log, mut tail) = (File::open(self.folder.join(LOG_FILE)).ok()?, Vec::new());
-            let _ = log.seek(SeekFrom::End(-500));
-            log.read_to_end(&mut tail).ok()?;
-            Some(
-                String::from_utf8_lossy(&tail)
-                    .lines()
-                    .last()?
-                    .trim_start_matches("brickvm: ")
-                    .to_owned(),
-            )
-        };
+        let last_log_line = || last_line(&self.folder.join(LOG_FILE));
         let status = self.read(STATUS_FILE).and_then(|text| text.parse::<i32>().ok());
         VmmState::Failed(match (self.read(FAILURE_FILE), status) {
             (Some(cause), _) => cause,
@@ -226,23 +243,91 @@ impl Instance {
     /// Rotates the console and the log when they get large, so that a guest cannot fill the host's
     /// disk.
     pub(super) fn rotate_output(&self) -> io::Result<()> {
-        for path in [CONSOLE_FILE, LOG_FILE].map(|name| self.folder.join(name)) {
+        for name in [CONSOLE_FILE, LOG_FILE] {
+            let path = self.folder.join(name);
             if fs::metadata(&path).is_ok_and(|file| file.len() > MAX_OUTPUT) {
+                let _guard = CONSOLE_LOCK.write();
                 let copied = fs::copy(&path, path.with_extension("old"));
-                File::options().write(true).open(path)?.set_len(0).and(copied)?;
+                let size = File::options().write(true).open(path)?.set_len(0).and(copied)?;
+                if name == CONSOLE_FILE {
+                    self.write(ROTATED_FILE, &(rotated_bytes(&self.folder) + size).to_string())?;
+                }
             }
         }
         Ok(())
+    }
+
+    /// Returns what the VMM has written to its console from the offset `from` on, even if it has been
+    /// archived. What is more than the controller would keep is skipped.
+    pub(super) fn read_console(&self, from: u64) -> ConsoleOutput {
+        let _guard = CONSOLE_LOCK.read();
+        let (is_finished, archived) = (!self.is_alive(), self.ended.join(self.number.to_string()));
+        let folder = if self.has_been_started() { &self.folder } else { &archived };
+        let (rotated, current) = (rotated_bytes(folder), folder.join(CONSOLE_FILE));
+        let size = |path: &Path| fs::metadata(path).map_or(0, |file| file.len());
+        let (old, end) = (current.with_extension("old"), rotated + size(&current));
+        let (old_start, mut data) = (rotated.saturating_sub(size(&old)), Vec::new());
+        let offset = from.max(end.saturating_sub(HISTORY_SIZE as u64)).max(old_start);
+        for (path, file_start, file_end) in [(old, old_start, rotated), (current, rotated, end)] {
+            let start = offset.max(file_start);
+            let mut part =
+                vec![
+                    0;
+                    file_end.saturating_sub(start).try_into().expect("it is at most the history")
+                ];
+            if !part.is_empty()
+                && File::open(path)
+                    .and_then(|file| file.read_exact_at(&mut part, start - file_start))
+                    .is_err()
+            {
+                break;
+            }
+            data.extend(part);
+        }
+        ConsoleOutput { offset, data: Base64(data), is_finished }
+    }
+
+    /// Sends `keys` to the guest. They are dropped if the VMM is gone, or has left much earlier input unread.
+    pub(super) fn type_on_console(&self, keys: &[u8]) {
+        let input =
+            File::options().write(true).custom_flags(O_NONBLOCK).open(self.folder.join(INPUT_FILE));
+        let _ = input.and_then(|mut input| input.write_all(keys));
     }
 
     /// Deletes the key of an exited VMM, moves its folder to `ended`, and prunes the oldest there.
     pub(super) fn archive(&self) -> io::Result<()> {
         let _ = fs::remove_dir_all(self.folder.join(TLS_FOLDER));
         if self.has_been_started() {
+            let _guard = CONSOLE_LOCK.write();
             fs::rename(&self.folder, self.ended.join(self.number.to_string()))
                 .or_else(|_| fs::remove_dir_all(&self.folder))?;
         }
         let mut old = list_numbers(&self.ended)?.into_iter().rev().skip(MAX_ARCHIVED);
         old.try_for_each(|number| fs::remove_dir_all(self.ended.join(number.to_string())))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn offsets_in_a_console_s_output_outlast_its_rotation_and_its_archiving() {
+        let folder = tempfile::tempdir().unwrap();
+        let settings = AgentSettings::new(folder.path().into(), PathBuf::new(), 0);
+        Instance::find_all(VMMS, folder.path()).unwrap();
+        let instance = Instance::new(VMMS, 1, &settings);
+        fs::create_dir(&instance.folder).unwrap();
+        instance.write(CONSOLE_FILE, &(" ".repeat(1 << 20) + "before, ")).unwrap();
+        instance.rotate_output().unwrap();
+        instance.write(CONSOLE_FILE, "after").unwrap();
+        instance.archive().unwrap();
+        let read = |from| {
+            let ConsoleOutput { offset, data, .. } = instance.read_console(from);
+            (offset + data.0.len() as u64, String::from_utf8(data.0).unwrap())
+        };
+        assert_eq!(read(MAX_OUTPUT), (MAX_OUTPUT + 13, "before, after".into()));
+        assert_eq!(read(MAX_OUTPUT + 10), (MAX_OUTPUT + 13, "ter".into()));
+        assert_eq!((read(0).0, read(0).1.len()), (MAX_OUTPUT + 13, HISTORY_SIZE));
     }
 }

@@ -4,17 +4,34 @@
 //! |---|---|
 //! | `settings` | The agent's configuration |
 //! | `worker` | The thread that looks after one VMM |
-//! | `reconciler` | The REST calls that bring a VMM to its desired state, and poll it |
+//! | `reconciler`, `startup`, `polling` | The REST calls that bring a VMM to its desired state, start its VM, and poll it |
 //! | `instance` | A VMM's folder and process, which outlive the agent |
 //! | `supervisor` | The VMM's parent process, which records its exit status |
 //! | `sandbox` | The user and the files that a VMM is confined to |
-//! | `tap`, `rtnetlink` | The tap devices behind a VM's NICs |
+//! | `home` | The folder of a VM's or a checkpoint's files, which the hosts share |
+//! | `jobs` | Work on those files that needs no VM |
+//! | `cache_sizing` | How the host's RAM is divided among the caches |
+//! | `consoles` | The relay of the guests' consoles |
+//! | `guests`, `dhcp` | The guests' IP addresses |
+//! | `balancer`, `haproxy` | A group's load balancer |
+//! | `tap`, `bridge`, `rtnetlink` | The tap devices behind a VM's NICs, and the bridge of a local rack |
 
+mod balancer;
+mod bridge;
+mod cache_sizing;
+mod consoles;
+pub(crate) mod dhcp;
+pub(crate) mod guests;
+mod haproxy;
+mod home;
 mod instance;
+mod jobs;
+mod polling;
 mod reconciler;
 mod rtnetlink;
 mod sandbox;
 mod settings;
+mod startup;
 mod supervisor;
 mod tap;
 mod worker;
@@ -33,7 +50,12 @@ use serde::{Deserialize, Serialize};
 use crate::heartbeat::{HeartbeatHandler, RevisionGuard};
 use crate::messages::{HeartbeatReply, Report, Resources};
 use crate::{Error, Membership, Result};
-use instance::Instance;
+use balancer::BalancerWorker;
+pub use bridge::{HostBridge, raise_loopback};
+use guests::Guests;
+use instance::{BALANCERS, Instance, VMMS};
+use jobs::Jobs;
+pub use jobs::SandboxedJob;
 pub use settings::AgentSettings;
 pub use supervisor::supervise;
 use worker::VmmWorker;
@@ -41,6 +63,9 @@ use worker::VmmWorker;
 /// How long a heartbeat waits for the workers to apply a new desired state, so that it can report
 /// the result at once.
 const REPORT_TIMEOUT: Duration = Duration::from_millis(200);
+
+/// The least time between two decisions on the caches' sizes, in which the last one takes effect and shows.
+const SIZING_INTERVAL: Duration = Duration::from_millis(1900);
 
 /// The contents of `agent.json`, which survive a restart of the agent.
 #[derive(Serialize, Deserialize)]
@@ -51,8 +76,15 @@ struct SavedState {
     revision_guard: RevisionGuard,
 }
 
-/// The workers by VMM number, or `None` once the agent has been stopped.
-type Workers = Arc<Mutex<Option<BTreeMap<u64, VmmWorker>>>>;
+/// The workers of a host's VMMs and balancers, by their numbers.
+#[derive(Default)]
+struct Processes {
+    vmms: BTreeMap<u64, VmmWorker>,
+    balancers: BTreeMap<u64, BalancerWorker>,
+}
+
+/// `None` once the agent has been stopped.
+type Workers = Arc<Mutex<Option<Processes>>>;
 
 /// The agent of a compute brick. Its VMs keep running if it exits.
 pub struct Agent {
@@ -66,6 +98,9 @@ struct ComputeBrick {
     /// The revision of the desired state that was handed to the workers last.
     revision: u64,
     workers: Workers,
+    guests: Guests,
+    jobs: Jobs,
+    caches_sized_at: Instant,
     /// The lock on the agent's folder, which keeps a second agent out.
     _lock: File,
 }
@@ -97,7 +132,8 @@ impl Agent {
             tap::find_bridge(bridge).map_err(Error::Invalid)?;
         }
         let (folder, path) = (settings.folder.clone(), settings.folder.join("agent.json"));
-        let numbers = Instance::find_all(&folder)?;
+        let (vmms, balancers) =
+            (Instance::find_all(VMMS, &folder)?, Instance::find_all(BALANCERS, &folder)?);
         let lock = File::open(&folder).map_err(Error::file(&folder))?;
         lock.try_lock().map_err(|_| Error::file(&folder)("another agent has it"))?;
         let saved = match fs::read(&path) {
@@ -111,12 +147,32 @@ impl Agent {
         };
         let AgentSettings { cores, vcpus, cache_mib, bridges, cpu, .. } = settings.clone();
         let settings = Arc::new(settings);
-        let workers =
-            numbers.into_iter().map(|number| Ok((number, VmmWorker::start(number, &settings)?)));
-        let workers = Arc::new(Mutex::new(Some(workers.collect::<Result<_>>()?)));
+        let vmms =
+            vmms.into_iter().map(|number| Ok((number, VmmWorker::start(number, &settings)?)));
+        let balancers = balancers
+            .into_iter()
+            .map(|number| Ok((number, BalancerWorker::start(number, &settings)?)));
+        let processes = Processes {
+            vmms: vmms.collect::<Result<_>>()?,
+            balancers: balancers.collect::<Result<_>>()?,
+        };
+        let (workers, guests) = (Arc::new(Mutex::new(Some(processes))), Guests::default());
+        if let Some(Err(cause)) = (!bridges.is_empty()).then(|| guests.watch()) {
+            log::warn!("cannot learn the guests' addresses without CAP_NET_RAW: {cause}");
+        }
+        let relayed = (membership.clone(), settings.clone());
+        crate::os::spawn("consoles", move || consoles::relay(&relayed.0, &relayed.1))?;
         let (identity, revision_guard) = (saved.identity.clone(), saved.revision_guard.clone());
-        let handler =
-            ComputeBrick { settings, saved, revision: 0, workers: workers.clone(), _lock: lock };
+        let handler = ComputeBrick {
+            settings,
+            saved,
+            revision: 0,
+            workers: workers.clone(),
+            guests,
+            jobs: Jobs::default(),
+            caches_sized_at: Instant::now(),
+            _lock: lock,
+        };
         handler.save()?;
         let resources = Resources::Compute { cores, vcpus, cache_mib, bridges };
         crate::os::spawn("heartbeats", || {
@@ -125,12 +181,15 @@ impl Agent {
         Ok(Self { workers })
     }
 
-    /// Stops all of the agent's VMs and waits for them to exit. The agent starts no more
+    /// Stops all of the agent's VMs and balancers, and waits for them to exit. The agent starts no more
     /// afterwards.
     pub fn stop_all(self) {
-        let workers = self.workers.lock().take().unwrap_or_default();
+        let Processes { vmms, balancers } = self.workers.lock().take().unwrap_or_default();
         // Unlike `any`, `count` asks every worker in each pass, so the VMMs stop in parallel.
-        while workers.values().filter(|worker| !worker.request_stop()).count() > 0 {
+        while vmms.values().filter(|worker| !worker.request_stop()).count()
+            + balancers.values().filter(|worker| !worker.request_stop()).count()
+            > 0
+        {
             std::thread::sleep(Duration::from_millis(20));
         }
     }
@@ -145,39 +204,86 @@ impl ComputeBrick {
     }
 }
 
-impl HeartbeatHandler for ComputeBrick {
-    fn report(&mut self) -> Report {
-        let (workers, deadline) = (self.workers.lock(), Instant::now() + REPORT_TIMEOUT);
-        let vmms = workers
-            .iter()
-            .flatten()
-            .filter_map(|(number, worker)| Some((*number, worker.report(deadline)?)));
-        Report { revision: self.revision, vmms: vmms.collect(), ..Report::default() }
+/// Returns the worker `number`, which is started if there is none.
+fn worker_of<W>(
+    workers: &mut BTreeMap<u64, W>,
+    number: u64,
+    start: impl FnOnce() -> Result<W>,
+) -> Result<&mut W> {
+    Ok(match workers.entry(number) {
+        Entry::Occupied(entry) => entry.into_mut(),
+        Entry::Vacant(entry) => entry.insert(start()?),
+    })
+}
+
+impl Processes {
+    /// Hands each worker its part of `reply`, and has all other workers stop.
+    fn apply(&mut self, reply: &HeartbeatReply, settings: &Arc<AgentSettings>) -> Result<()> {
+        let desired = &reply.desired;
+        self.vmms
+            .retain(|number, worker| desired.vmms.contains_key(number) || !worker.request_stop());
+        self.balancers.retain(|number, worker| {
+            desired.balancers.contains_key(number) || !worker.request_stop()
+        });
+        for (&number, vmm) in &desired.vmms {
+            worker_of(&mut self.vmms, number, || VmmWorker::start(number, settings))?
+                .set_desired(vmm.clone(), reply.revision);
+        }
+        for (&number, balancer) in &desired.balancers {
+            worker_of(&mut self.balancers, number, || BalancerWorker::start(number, settings))?
+                .set_desired(balancer.clone());
+        }
+        Ok(())
     }
 
-    fn apply(&mut self, mut reply: HeartbeatReply, revision_guard: &RevisionGuard) {
+    fn size_caches(&self, capacity_mib: usize) {
+        let (workers, caches): (Vec<_>, Vec<_>) =
+            self.vmms.values().filter_map(|worker| Some((worker, worker.cache()?))).unzip();
+        for (worker, allotment) in
+            workers.into_iter().zip(cache_sizing::size_caches(capacity_mib, &caches))
+        {
+            worker.allot(allotment);
+        }
+    }
+}
+
+impl HeartbeatHandler for ComputeBrick {
+    fn report(&mut self) -> Report {
+        let mut report =
+            Report { revision: self.revision, jobs: self.jobs.results(), ..Report::default() };
+        let Some(processes) = &*self.workers.lock() else { return report };
+        let deadline = Instant::now() + REPORT_TIMEOUT;
+        report.vmms.extend(processes.vmms.iter().filter_map(|(number, worker)| {
+            Some((*number, worker.report(deadline, &self.guests)?))
+        }));
+        report.balancers.extend(
+            processes
+                .balancers
+                .iter()
+                .filter_map(|(number, worker)| Some((*number, worker.report()?))),
+        );
+        if self.caches_sized_at.elapsed() > SIZING_INTERVAL {
+            self.caches_sized_at = Instant::now();
+            processes.size_caches(self.settings.cache_mib);
+        }
+        report
+    }
+
+    fn apply(&mut self, reply: HeartbeatReply, revision_guard: &RevisionGuard) {
         if self.saved.revision_guard != *revision_guard {
             self.saved.revision_guard = revision_guard.clone();
             if let Err(error) = self.save() {
                 log::warn!("{error}");
             }
         }
-        let Some(workers) = &mut *self.workers.lock() else { return };
-        workers.retain(|number, worker| {
-            reply.desired.vmms.contains_key(number) || !worker.request_stop()
-        });
-        while let Some((number, desired)) = reply.desired.vmms.pop_first() {
-            let worker = match workers.entry(number) {
-                Entry::Occupied(entry) => entry.into_mut(),
-                Entry::Vacant(entry) => match VmmWorker::start(number, &self.settings) {
-                    Ok(worker) => entry.insert(worker),
-                    // The revision must not advance, or the controller would take the missing
-                    // VMM for one that has exited.
-                    Err(error) => return log::warn!("{error}"),
-                },
-            };
-            worker.set_desired(desired, reply.revision);
+        let Some(processes) = &mut *self.workers.lock() else { return };
+        self.guests.apply(&reply.desired);
+        match processes.apply(&reply, &self.settings) {
+            Ok(()) => self.revision = reply.revision,
+            // The revision must not advance, or the controller would take a missing VMM for one that
+            // has exited.
+            Err(error) => log::warn!("{error}"),
         }
-        self.revision = reply.revision;
+        self.jobs.apply(reply.desired.jobs, &self.settings);
     }
 }

@@ -1,8 +1,9 @@
-//! Brings one VMM to its desired state through its REST socket, and reports its actual state.
+//! Brings one VMM to its desired state through its REST socket.
 //!
 //! Every step is idempotent, so a restarted agent can carry on wherever its predecessor stopped.
 
 use std::error::Error;
+use std::fs;
 use std::net::SocketAddr;
 use std::process::Child;
 use std::sync::Arc;
@@ -10,71 +11,52 @@ use std::time::{Duration, Instant};
 
 use net::Endpoint;
 use nix::sys::signal::Signal;
+use remote_mem::CheckpointId;
 use rest::{Client, ClientError};
-use serde::Deserialize;
 use serde_json::{Value, json};
-use vm_types::{
-    ElasticReport, ElasticState, MemoryReport, MemoryState, MigrationReport, MigrationStatus,
-};
+use vm_types::{ElasticReport, MemoryReport, MemoryState, MigrationReport, MigrationStatus};
 
-use super::instance::{FAILURE_FILE, Instance};
-use super::{AgentSettings, sandbox, tap};
-use crate::VmSpec;
-use crate::messages::{
-    DesiredVmm, ElasticSize, Load, MemoryUse, MigrationProgress, Task, VmmReport, VmmState,
-};
+use super::AgentSettings;
+use super::home::HomeFolder;
+use super::instance::{FAILURE_FILE, Instance, STARTED_FILE};
+use super::polling::{InstanceInfo, LoadMeter};
+use super::startup::Startup;
+use crate::messages::{DesiredVmm, Home, Power, Task, VmmReport, VmmState};
 
-/// The minimum time over which CPU use and fault rates are averaged.
-const LOAD_WINDOW: Duration = Duration::from_millis(900);
+/// The time between two checkpoints of a protected VM that sends no packets.
+const PROTECTION_INTERVAL_MS: u32 = 1000;
+/// The time between two presses of the power button.
+const PRESS_INTERVAL: Duration = Duration::from_secs(3);
 
-type Result<T> = std::result::Result<T, Box<dyn Error>>;
-
-/// A VMM's cumulative counters at one moment.
-struct Sample {
-    time: Instant,
-    cpu_seconds: f64,
-    faults: f64,
-    /// The total time spent in page faults, in microseconds.
-    fault_us: f64,
-}
-
-/// The parts of a VMM's answer to `GET /` that say whether its VM runs, and if not why.
-#[derive(Deserialize)]
-struct InstanceInfo {
-    state: String,
-    #[serde(default)]
-    stalled_drives: Vec<StalledDrive>,
-}
-
-#[derive(Deserialize)]
-struct StalledDrive {
-    drive_id: String,
-    cause: String,
-}
+pub(super) type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
 /// Starts, configures and polls one VMM.
 pub(super) struct Reconciler {
-    instance: Instance,
+    pub(super) instance: Instance,
     settings: Arc<AgentSettings>,
-    api: Client,
+    pub(super) api: Client,
     /// The supervisor process, if this agent has started it.
     child: Option<Child>,
-    /// The counters at the start of the current window.
-    sample: Option<Sample>,
-    /// The load in the last complete window.
-    load: Load,
+    pub(super) load_meter: LoadMeter,
+    /// The size that the host has allotted to the cache, once it has.
+    pub(super) cache_mib: Option<usize>,
+    pressed_at: Option<Instant>,
+}
+
+/// Returns the name of the marker that says that the checkpoint `id` has been tried, and of the folder that
+/// the VMM writes it to. The marker is empty, or else has the reason for the failure.
+pub(super) fn taken_marker(id: CheckpointId) -> String {
+    format!("taken-{id}")
 }
 
 impl Reconciler {
     pub(super) fn new(instance: Instance, settings: Arc<AgentSettings>) -> Self {
-        Self {
-            api: instance.api(),
-            instance,
-            settings,
-            child: None,
-            sample: None,
-            load: Load::default(),
-        }
+        let (child, load_meter, cache_mib, pressed_at) = Default::default();
+        Self { api: instance.api(), instance, settings, child, load_meter, cache_mib, pressed_at }
+    }
+
+    fn startup<'a>(&'a self, desired: &'a DesiredVmm) -> Startup<'a> {
+        Startup::new(desired, &self.instance, &self.settings)
     }
 
     /// Waits for the supervisor to exit, if it is this agent's child.
@@ -111,7 +93,9 @@ impl Reconciler {
             .and_then(|problem| self.poll(desired, problem.or(certificate_error)));
         if result.is_err() && !self.instance.is_alive() {
             self.reap();
-            return Ok(VmmReport { state: self.instance.exit_state(), ..VmmReport::default() });
+            let state = self.instance.exit_state();
+            let has_run = state == VmmState::Exited || self.instance.read(STARTED_FILE).is_some();
+            return Ok(VmmReport { state, has_run, ..VmmReport::default() });
         }
         result.map_err(|cause| cause.to_string())
     }
@@ -124,7 +108,8 @@ impl Reconciler {
 
     /// Starts the VMM, and waits until its socket answers, it exits, or the timeout passes.
     fn launch(&mut self, desired: &DesiredVmm) -> Result<()> {
-        self.child = Some(self.instance.start(desired, &self.settings)?);
+        let paths = self.startup(desired).prepare_files()?;
+        self.child = Some(self.instance.start_vmm(desired, paths, &self.settings)?);
         let start = Instant::now();
         while self.api.get::<Value>("/").is_err() && self.instance.is_alive() {
             if start.elapsed() > Duration::from_millis(desired.timeout_ms) {
@@ -135,57 +120,17 @@ impl Reconciler {
         Ok(())
     }
 
-    fn has_vm(&self) -> Result<bool> {
+    pub(super) fn has_vm(&self) -> Result<bool> {
         Ok(self.api.get::<Value>("/")?["state"] != "Not started")
     }
 
-    fn create_taps(&self, desired: &DesiredVmm) -> Result<()> {
-        let user = sandbox::user(&desired.holder, &self.settings);
-        Ok(tap::create(self.instance.number, &desired.spec.networks, user)?)
-    }
-
-    /// Configures the VM in an idle VMM, with its memory on `bricks`, and starts the guest.
-    fn boot(&self, desired: &DesiredVmm, bricks: &[Endpoint]) -> Result<()> {
-        let spec = &desired.spec;
-        let (api, initrd) =
-            (&self.api, spec.initrd.as_deref().map(|path| self.settings.resolve_path(path)));
-        api.put("/boot-source", json!({ "kernel_image_path": self.settings.resolve_path(&spec.kernel), "initrd_path": initrd, "boot_args": spec.cmdline }))?;
-        api.put("/machine-config", json!({ "vcpu_count": spec.vcpus, "mem_size_mib": spec.guaranteed_mib, "cpu_baseline": desired.cpu_baseline, "on_reboot": "restart" }))?;
-        api.put(
-            "/remote-memory",
-            json!({ "bricks": bricks, "cache_mib": spec.cache_mib(), "replicas": spec.replicas }),
-        )?;
-        api.put("/entropy", json!({}))?;
-        if spec.max_mib() > spec.guaranteed_mib {
-            api.put("/elastic-memory", json!({ "max_mib": spec.max_mib() }))?;
-        }
-        for (index, disk) in spec.disks.iter().enumerate() {
-            let (id, path) = (format!("disk{index}"), self.settings.resolve_path(&disk.path));
-            let drive = json!({ "drive_id": id, "path_on_host": path, "format": disk.format, "is_root_device": index == 0, "is_read_only": disk.read_only });
-            api.put(&format!("/drives/{id}"), drive)?;
-        }
-        for (network, mut nic) in spec.networks.iter().zip(self.nics(spec)) {
-            nic["guest_mac"] = json!(network.mac);
-            api.put(
-                &format!("/network-interfaces/{}", nic["iface_id"].as_str().unwrap_or_default()),
-                nic,
-            )?;
-        }
-        Ok(api.put("/actions", json!({ "action_type": "InstanceStart" }))?)
-    }
-
-    /// Returns the id and the tap of each NIC, in the JSON of the VMM's API.
-    fn nics(&self, spec: &VmSpec) -> Vec<Value> {
-        let nic = |index| json!({ "iface_id": format!("net{index}"), "host_dev_name": tap::name(self.instance.number, index) });
-        (0..spec.networks.len()).map(nic).collect()
-    }
-
     /// Makes an idle VMM listen for a migration, with this host's taps and disk paths.
-    fn receive(&self, spec: &VmSpec) -> Result<()> {
-        let listen = format!("tcp://{}", SocketAddr::new(self.settings.address, 0));
-        let drives = spec.disks.iter().enumerate();
-        let drives = drives.map(|(index, disk)| json!({ "drive_id": format!("disk{index}"), "path_on_host": self.settings.resolve_path(&disk.path) }));
-        let request = json!({ "listen": listen, "network_overrides": self.nics(spec), "drive_overrides": Vec::from_iter(drives) });
+    fn receive(&self, desired: &DesiredVmm) -> Result<()> {
+        let startup = self.startup(desired);
+        startup.create_taps()?;
+        let mut request = startup.overrides();
+        request["listen"] = format!("tcp://{}", SocketAddr::new(self.settings.address, 0)).into();
+        request["cache_mib"] = desired.spec.cache_mib().into();
         Ok(self.api.put("/migration/receive", request)?)
     }
 
@@ -224,46 +169,125 @@ impl Reconciler {
         Ok(())
     }
 
-    /// Updates the size and the brick list of a running VM, and resumes the VM if it is paused
-    /// without cause.
-    fn update_running_vm(&self, desired: &DesiredVmm) -> Result<()> {
-        let resized = if desired.spec.max_mib() > desired.spec.guaranteed_mib {
-            self.resize(desired)
-        } else {
-            Ok(())
-        };
-        let memory: MemoryReport = self.api.get("/remote-memory")?;
-        // The VM may have paused itself in a stall, and been migrated before it could resume.
-        let has_memory = matches!(memory.state, MemoryState::Healthy | MemoryState::Degraded);
-        // A VM that is paused for a stalled drive resumes by itself.
-        let info: InstanceInfo = self.api.get("/")?;
-        if has_memory && info.state == "Paused" && info.stalled_drives.is_empty() {
-            self.api.patch("/vm", json!({ "state": "Resumed" }))?;
+    /// Brings the cache, the bricks and the number of replicas in line with `desired`.
+    fn update_memory(
+        &self,
+        desired: &DesiredVmm,
+        MemoryReport { settings, .. }: &MemoryReport,
+    ) -> Result<()> {
+        let spec = &desired.spec;
+        let cache_mib = self
+            .cache_mib
+            .unwrap_or(settings.cache_mib)
+            .clamp(spec.cache_mib(), spec.max_cache_mib());
+        if cache_mib != settings.cache_mib {
+            self.api.patch("/remote-memory", json!({ "cache_mib": cache_mib }))?;
         }
-        if let Some(bricks) =
-            desired.bricks.as_ref().filter(|bricks| **bricks != memory.settings.bricks)
-        {
+        let Some(bricks) = &desired.bricks else { return Ok(()) };
+        let replicas = Some(spec.replicas).filter(|replicas| {
+            *replicas != settings.replicas() as usize && *replicas <= bricks.len()
+        });
+        if replicas.is_some() {
+            self.api.patch("/remote-memory", json!({ "bricks": bricks, "replicas": replicas }))?;
+        } else if *bricks != settings.bricks {
             self.api.patch("/remote-memory", json!({ "bricks": bricks }))?;
         }
-        resized
+        Ok(())
+    }
+
+    /// Pauses the guest, resumes it if it is paused without cause, or presses its power button.
+    fn update_power(&mut self, power: Power, memory: &MemoryReport) -> Result<()> {
+        // The VM may have paused itself in a stall, and been migrated before it could resume.
+        let has_memory = matches!(memory.state, MemoryState::Healthy | MemoryState::Degraded);
+        let info: InstanceInfo = self.api.get("/")?;
+        // A VM that is paused for a stalled drive resumes by itself.
+        if power != Power::Paused
+            && info.is_paused()
+            && has_memory
+            && info.stalled_drives.is_empty()
+        {
+            self.api.patch("/vm", json!({ "state": "Resumed" }))?;
+        } else if power == Power::Paused && !info.is_paused() {
+            self.api.patch("/vm", json!({ "state": "Paused" }))?;
+        }
+        if power == Power::ShuttingDown
+            && self.pressed_at.is_none_or(|time| time.elapsed() > PRESS_INTERVAL)
+        {
+            self.pressed_at = Some(Instant::now());
+            self.api.put("/actions", json!({ "action_type": "PressPowerButton" }))?;
+        }
+        Ok(())
+    }
+
+    /// Starts the schedule of a protected VM, unless it has one.
+    fn protect(&self, desired: &DesiredVmm) -> Result<()> {
+        let Some(id) = desired.protection.filter(|_| desired.bricks.is_some()) else {
+            return Ok(());
+        };
+        if let Err(ClientError::Refused(_)) = self.api.get::<Value>("/checkpoint/schedule") {
+            let path = self.startup(desired).protection()?.checkpoint();
+            let settings = json!({ "path": path, "interval_ms": PROTECTION_INTERVAL_MS, "id": id.to_string() });
+            self.api
+                .put("/checkpoint/schedule", settings)
+                .map_err(|cause| format!("it is not protected: {cause}"))?;
+        }
+        Ok(())
+    }
+
+    /// Takes the checkpoint `id` once, and moves it to `target`.
+    fn take_checkpoint(&self, desired: &DesiredVmm, id: CheckpointId, target: &Home) -> Result<()> {
+        let marker = taken_marker(id);
+        if desired.bricks.is_none() || self.instance.read(&marker).is_some() {
+            return Ok(());
+        }
+        let startup = self.startup(desired);
+        let (home, folder) = startup.home().map(|home| (home, home.subfolder(&marker)))?;
+        let take = || -> Result<()> {
+            folder.create()?;
+            self.api.put(
+                "/checkpoint/create",
+                json!({ "path": folder.checkpoint(), "id": id.to_string() }),
+            )?;
+            Ok(HomeFolder::new(target, &self.settings).link_checkpoint(&folder)?)
+        };
+        self.instance
+            .write(&marker, &take().err().map(|cause| cause.to_string()).unwrap_or_default())?;
+        // Without its file, the VMM leaves the checkpoint's upkeep to the controller.
+        let _ = fs::remove_file(folder.checkpoint());
+        home.remove_entries(|name| name.starts_with("taken-") && name != marker);
+        Ok(())
+    }
+
+    /// Brings a running VM in line with `desired`. Every step is tried, and the first failure is returned.
+    fn update_running_vm(&mut self, desired: &DesiredVmm) -> Result<()> {
+        let memory: MemoryReport = self.api.get("/remote-memory")?;
+        let is_elastic = desired.spec.max_mib() > desired.spec.guaranteed_mib;
+        let results = [
+            self.update_power(desired.power, &memory),
+            if is_elastic { self.resize(desired) } else { Ok(()) },
+            self.update_memory(desired, &memory),
+            self.protect(desired),
+            desired
+                .checkpoint
+                .iter()
+                .try_for_each(|(id, target)| self.take_checkpoint(desired, *id, target)),
+        ];
+        results.into_iter().collect()
     }
 
     /// Makes the calls that the task in `desired` still needs. Returns the problem, if any, that
     /// keeps a running VM from its desired state for now.
-    fn apply(&self, desired: &DesiredVmm) -> Result<Option<String>> {
+    fn apply(&mut self, desired: &DesiredVmm) -> Result<Option<String>> {
         // Polling in this order cannot miss a migration that ends between the two calls.
         let (migration, has_vm) = (self.api.get::<MigrationReport>("/migration")?, self.has_vm()?);
         let is_migrating = migration.status == MigrationStatus::Active;
         let set_up = match (&desired.task, &desired.bricks) {
             _ if self.instance.read(FAILURE_FILE).is_some() => Err("it has been given up".into()),
-            (Task::Boot, Some(bricks)) if !has_vm => {
-                let booted = self.create_taps(desired).and_then(|()| self.boot(desired, bricks));
-                booted.map(|()| drop(self.update_running_vm(desired)))
-            }
+            (Task::Boot, Some(bricks)) if !has_vm => self.startup(desired).begin(bricks),
             (Task::Receive, _)
                 if migration.status == MigrationStatus::None && migration.listen.is_none() =>
             {
-                self.create_taps(desired).and_then(|()| self.receive(&desired.spec))
+                self.receive(desired)
             }
             (Task::Send { vmm, url }, _)
                 if self.instance.read(&format!("sent-{vmm}")).is_none() =>
@@ -271,9 +295,6 @@ impl Reconciler {
                 return self
                     .send(&format!("sent-{vmm}"), url, is_migrating || !has_vm)
                     .map(|()| None);
-            }
-            (Task::Boot | Task::Keep, _) if has_vm && !is_migrating => {
-                return Ok(self.update_running_vm(desired).err().map(|error| error.to_string()));
             }
             _ => Ok(()),
         };
@@ -283,95 +304,15 @@ impl Reconciler {
         {
             self.abort(&self.instance.read(FAILURE_FILE).unwrap_or(cause.to_string()));
         }
-        set_up.map(|()| None)
-    }
-
-    /// Returns the progress of the migration that `task` asks for. The VMM's `migration` is ignored
-    /// if it is an earlier one.
-    fn migration_progress(&self, task: &Task, migration: MigrationReport) -> MigrationProgress {
-        let refusal = match task {
-            Task::Send { vmm, .. } => self.instance.read(&format!("sent-{vmm}")),
-            Task::Receive => Some(String::new()),
-            Task::Boot | Task::Keep => None,
-        };
-        match (refusal, migration.status) {
-            (None, _) => MigrationProgress::None,
-            (Some(cause), _) if !cause.is_empty() => MigrationProgress::Failed(cause),
-            (_, MigrationStatus::None) => {
-                migration.listen.map_or(MigrationProgress::None, MigrationProgress::Listening)
-            }
-            (_, MigrationStatus::Active) => MigrationProgress::Active,
-            (_, MigrationStatus::Completed) => MigrationProgress::Completed,
-            _ => MigrationProgress::Failed(migration.error.unwrap_or("it was cancelled".into())),
+        set_up?;
+        if !matches!(desired.task, Task::Boot | Task::Keep) || is_migrating || !self.has_vm()? {
+            return Ok(None);
         }
-    }
-
-    /// Samples the VMM's counters, and updates `self.load` if a window has ended.
-    fn update_load(&mut self, memory: &MemoryReport) {
-        let Some(cpu_time) = self.instance.cpu_time() else { return };
-        let faults = memory.faults as f64;
-        let now = Sample {
-            time: Instant::now(),
-            cpu_seconds: cpu_time.as_secs_f64(),
-            faults,
-            fault_us: faults * memory.fault_us.mean,
-        };
-        if let Some(before) = self.sample.take_if(|before| now.time - before.time >= LOAD_WINDOW) {
-            let seconds = (now.time - before.time).as_secs_f64();
-            let new_faults = (now.faults - before.faults).max(0.0);
-            self.load = Load {
-                busy_cores: (now.cpu_seconds - before.cpu_seconds).max(0.0) / seconds,
-                faults_per_s: new_faults / seconds,
-                fault_us: (now.fault_us - before.fault_us).max(0.0) / new_faults.max(1.0),
-            };
+        if desired.task == Task::Boot && self.instance.read(STARTED_FILE).is_none() {
+            self.startup(desired).finish().inspect_err(|cause| self.abort(&cause.to_string()))?;
+            self.instance.write(STARTED_FILE, "")?;
         }
-        self.sample.get_or_insert(now);
-    }
-
-    /// Polls the VMM, and builds its report. The report mentions `problem` unless the VM's memory
-    /// or migration has a more urgent one.
-    fn poll(&mut self, desired: &DesiredVmm, problem: Option<String>) -> Result<VmmReport> {
-        // The migration is polled first, so that if it has ended, the state below reflects that.
-        let migration: MigrationReport = self.api.get("/migration")?;
-        let migration_problem =
-            migration.error.clone().filter(|_| migration.status == MigrationStatus::Active);
-        let (in_doubt, transfer) =
-            (migration.in_doubt, self.migration_progress(&desired.task, migration));
-        let mut report = VmmReport { transfer, in_doubt, ..VmmReport::default() };
-        if !self.has_vm()? {
-            return Ok(report);
-        }
-        let memory: MemoryReport = self.api.get("/remote-memory")?;
-        let is_elastic = desired.spec.max_mib() > desired.spec.guaranteed_mib;
-        let size: Option<ElasticReport> =
-            is_elastic.then(|| self.api.get("/elastic-memory")).transpose()?;
-        self.update_load(&memory);
-        let MemoryReport { state, segments, placement, settings, cause, .. } = memory;
-        report.state = VmmState::Running;
-        report.load = self.load;
-        report.memory = Some(MemoryUse { state, segments, wanted: settings.bricks, placement });
-        report.size = size.as_ref().map(|size| ElasticSize {
-            current_mib: size.current_mib,
-            plugged_mib: size.plugged_mib,
-            max_mib: size.max_mib,
-            state: size.state,
-        });
-        let is_limited_by_quota = |size: &ElasticReport| {
-            size.state == ElasticState::AtMaximum && desired.allowed_mib < desired.spec.max_mib()
-        };
-        let size_problem = size.and_then(|size| {
-            if is_limited_by_quota(&size) {
-                Some("the guest could use more than it is allowed".into())
-            } else {
-                size.cause
-            }
-        });
-        let drives = self.api.get::<InstanceInfo>("/")?.stalled_drives.into_iter();
-        let drives =
-            drives.map(|drive| format!("drive {} is stalled: {}", drive.drive_id, drive.cause));
-        let problems = drives.chain(cause.or(migration_problem).or(problem).or(size_problem));
-        report.problem = problems.reduce(|all, next| format!("{all}; {next}"));
-        Ok(report)
+        Ok(self.update_running_vm(desired).err().map(|error| error.to_string()))
     }
 }
 
@@ -395,7 +336,7 @@ mod tests {
     fn resumes(memory_state: &str, stalled_drives: &Value) -> bool {
         let info = json!({ "state": "Paused", "stalled_drives": stalled_drives });
         let times = json!({ "mean": 0, "p50": 0, "p99": 0, "max": 0 });
-        let mut memory = json!({ "state": memory_state, "bricks": [], "placement": [], "miss_curve": [], "fault_us": times });
+        let mut memory = json!({ "state": memory_state, "bricks": [], "cache_mib": 8, "placement": [], "miss_curve": [], "fault_us": times });
         FIGURES.split(' ').for_each(|figure| memory[figure] = 0.into());
 
         let folder = tempfile::tempdir().unwrap();
@@ -415,9 +356,9 @@ mod tests {
 
         let settings = Arc::new(AgentSettings::new(folder.path().into(), PathBuf::new(), 0));
         let api = Client::new(socket);
-        let reconciler =
-            Reconciler { api, ..Reconciler::new(Instance::new(1, &settings), settings) };
-        let spec = json!({ "name": "vm", "kernel": "k", "guaranteed_mib": 16 });
+        let mut reconciler =
+            Reconciler { api, ..Reconciler::new(Instance::new("vmms", 1, &settings), settings) };
+        let spec = json!({ "name": "vm", "kernel": "k", "guaranteed_mib": 16, "cache_mib": 8 });
         let desired = json!({ "task": "keep", "holder": "vm.1", "timeout_ms": 1, "spec": spec, "allowed_mib": 16 });
         reconciler.update_running_vm(&from_value(desired).unwrap()).unwrap();
         requests.try_iter().any(|request| request.starts_with("PATCH /vm "))

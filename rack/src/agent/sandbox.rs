@@ -5,6 +5,7 @@ use std::io;
 use std::ops::Range;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 
 use net::Endpoint;
 
@@ -28,15 +29,35 @@ pub(super) fn can_switch_users() -> bool {
         && fs::read_to_string("/proc/self/uid_map").map_or(true, |map| map.lines().any(covers))
 }
 
-/// Returns the user id for the VM whose lease holder is `holder`, or `None` if VMs share the
-/// agent's user. The id derives from the number of the VM's run, which is unique in the rack, so
-/// both ends of a migration choose the same.
-pub(super) fn user(holder: &str, settings: &AgentSettings) -> Option<u32> {
-    let boot =
-        holder.rsplit('.').next().and_then(|number| number.parse::<u64>().ok()).unwrap_or_default();
+/// A path that a confined process may use, and whether only for reading.
+pub(super) type Allowed = (PathBuf, bool);
+
+/// Returns the user id that goes with a `number` of the rack's, or `None` if all share the agent's user.
+pub(super) fn user_for(number: u64, settings: &AgentSettings) -> Option<u32> {
     let offset =
-        u32::try_from(boot % u64::from(UID_RANGE.end - UID_RANGE.start)).expect("it is smaller");
+        u32::try_from(number % u64::from(UID_RANGE.end - UID_RANGE.start)).expect("it is smaller");
     (!settings.shares_user).then_some(UID_RANGE.start + offset)
+}
+
+/// Returns the user id of a VM, which is the same on all hosts. It derives from the VM's family, or if the
+/// VM has none yet from the number of its run.
+pub(super) fn user(desired: &DesiredVmm, settings: &AgentSettings) -> Option<u32> {
+    let of_run = || desired.holder.rsplit('.').next()?.parse().ok();
+    user_for(
+        desired.home.as_ref().map(|home| home.family).or_else(of_run).unwrap_or_default(),
+        settings,
+    )
+}
+
+/// Adds the options that confine `command` to `user` and `paths`, as far as this host can.
+pub(super) fn confine(command: &mut Command, user: Option<u32>, paths: Vec<Allowed>) {
+    command.env_remove("BRICKVM_TOKEN");
+    command.args(user.iter().flat_map(|user| ["--user".into(), user.to_string()]));
+    if user.is_some() || confine::has_landlock() {
+        for (path, is_read_only) in paths {
+            command.arg(if is_read_only { "--allow-read" } else { "--allow" }).arg(path);
+        }
+    }
 }
 
 /// Fails unless `backing` is under the folder of the VM's project or the shared one.
@@ -74,18 +95,23 @@ pub(super) fn check_sockets(desired: &DesiredVmm) -> io::Result<()> {
     }
 }
 
-/// Returns the files that a VM needs, each with whether it is read-only. Fails if a disk has a
-/// backing file that the VM may not use.
-pub(super) fn files(spec: &VmSpec, settings: &AgentSettings) -> io::Result<Vec<(PathBuf, bool)>> {
-    let boot = [&spec.kernel].into_iter().chain(&spec.initrd);
+/// Returns the files that a VM needs outside its own folder. Fails if a disk has a backing file that
+/// the VM may not use.
+pub(super) fn files(spec: &VmSpec, settings: &AgentSettings) -> io::Result<Vec<Allowed>> {
+    let boot = spec.kernel.iter().chain(&spec.initrd);
     let mut files = Vec::from_iter(boot.map(|path| (settings.resolve_path(path), true)));
-    for disk in spec.disks.iter().filter(|disk| !disk_path::is_url(&disk.path)) {
-        let path = settings.resolve_path(&disk.path);
+    if spec.kernel.is_none() {
+        let code = spec.firmware.unwrap_or_default().code().map_err(io::Error::other)?;
+        files.push((code.into(), true));
+    }
+    for disk in &spec.disks {
+        let Some(path) = disk.named().filter(|path| !disk_path::is_url(path)) else { continue };
+        let path = settings.resolve_path(path);
         for backing in disk_path::backing_files(&path, disk.format) {
             check_backing(&backing, spec, &settings.images)?;
             files.push((backing, true));
         }
-        files.push((path, disk.read_only));
+        files.push((path, !disk.writes_to_path()));
     }
     // A missing file is left for the VMM to report, because its error says more.
     files.retain(|(path, _)| path.exists() && !path.is_dir());

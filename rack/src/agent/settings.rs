@@ -60,6 +60,11 @@ impl AgentSettings {
         }
     }
 
+    /// Returns the folder that holds the folders of all VMs and checkpoints. No project can have its name.
+    pub(super) fn homes(&self) -> PathBuf {
+        self.images.join(".rack")
+    }
+
     /// Resolves a VM's `path` in the images folder. URLs and absolute paths stay as they are.
     pub(super) fn resolve_path(&self, path: &Path) -> PathBuf {
         if disk_path::is_url(path) { path.to_owned() } else { self.images.join(path) }

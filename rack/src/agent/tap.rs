@@ -10,9 +10,9 @@ use tappers::linux::Tap;
 use super::rtnetlink;
 use crate::{Name, NetworkSpec};
 
-/// The MAC address of every tap. A bridge takes the lowest address of its ports, and the host's
+/// The MAC address of every port that the agent adds to a bridge. A bridge takes the lowest address of its ports, and the host's
 /// own must not change, so this is the highest unicast address.
-const TAP_ADDRESS: [u8; 6] = [0xfe, 0xff, 0xff, 0xff, 0xff, 0xff];
+pub(super) const PORT_ADDRESS: [u8; 6] = [0xfe, 0xff, 0xff, 0xff, 0xff, 0xff];
 
 /// Held while a tap is open, and while a process is spawned. A child has copies of all of the
 /// agent's descriptors until its `exec`, and a copy of a tap's would make a VMM get `EBUSY`.
@@ -37,7 +37,7 @@ pub(super) fn create(vmm: u64, networks: &[NetworkSpec], owner: Option<u32>) -> 
         let index = if_nametoindex(&*tap)
             .or_else(|_| create_persistent(&tap, owner))
             .map_err(|cause| format!("cannot create the tap {tap} with /dev/net/tun: {cause}"))?;
-        rtnetlink::join_bridge(index, TAP_ADDRESS, find_bridge(bridge)?)
+        rtnetlink::join_bridge(index, PORT_ADDRESS, find_bridge(bridge)?)
             .map_err(|cause| format!("cannot add the tap {tap} to the bridge {bridge}: {cause}"))?;
     }
     Ok(())
@@ -80,10 +80,6 @@ mod tests {
         if env::var_os(MARKER).is_some() {
             return test();
         }
-        let probe = Command::new("unshare").args("-rn ip tuntap add mode tap".split(' ')).output();
-        if !probe.is_ok_and(|output| output.status.success()) {
-            return eprintln!("skipped: `unshare -rn` cannot create a tap here");
-        }
         let mut rerun = Command::new("unshare");
         rerun.arg("-rn").arg(env::current_exe().unwrap()).env(MARKER, "1");
         let output = rerun.args(["--exact", thread::current().name().unwrap()]).output().unwrap();
@@ -111,7 +107,7 @@ mod tests {
     }
 
     fn network(bridge: &str) -> NetworkSpec {
-        NetworkSpec { bridge: bridge.parse().unwrap(), mac: None }
+        NetworkSpec { bridge: bridge.parse().unwrap(), ..NetworkSpec::default() }
     }
 
     #[test]

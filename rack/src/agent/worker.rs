@@ -8,7 +8,9 @@ use std::time::{Duration, Instant};
 use nix::sys::signal::Signal;
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
-use super::instance::Instance;
+use super::cache_sizing::{Allotment, Cache};
+use super::guests::Guests;
+use super::instance::{Instance, VMMS};
 use super::reconciler::Reconciler;
 use super::{AgentSettings, tap};
 use crate::Result;
@@ -28,6 +30,7 @@ struct Mailbox {
     is_report_stale: bool,
     /// When the VMM was first asked to stop.
     stop_requested_at: Option<Instant>,
+    allotment: Option<Allotment>,
     report: VmmReport,
     /// Whether the VMM has exited and been cleaned up.
     has_finished: bool,
@@ -43,7 +46,8 @@ pub(super) struct VmmWorker {
 impl VmmWorker {
     /// Starts the worker for the VMM `number`, which may be running already.
     pub(super) fn start(number: u64, settings: &Arc<AgentSettings>) -> Result<Self> {
-        let worker = Self { instance: Instance::new(number, settings), shared: Arc::default() };
+        let worker =
+            Self { instance: Instance::new(VMMS, number, settings), shared: Arc::default() };
         let reconciler = Reconciler::new(worker.instance.clone(), settings.clone());
         let handle = worker.clone();
         crate::os::spawn("keeper", move || worker.run(reconciler))?;
@@ -78,14 +82,42 @@ impl VmmWorker {
 
     /// Returns the latest report, after waiting until `deadline` for a stale one to be refreshed.
     /// Returns `None` once the VMM has been cleaned up.
-    pub(super) fn report(&self, deadline: Instant) -> Option<VmmReport> {
+    pub(super) fn report(&self, deadline: Instant, guests: &Guests) -> Option<VmmReport> {
         let mut mailbox = self.shared.0.lock();
         self.shared.1.wait_while_until(
             &mut mailbox,
             |mailbox| mailbox.is_report_stale && !mailbox.has_finished,
             deadline,
         );
-        (!mailbox.has_finished).then(|| mailbox.report.clone())
+        let mut report = (!mailbox.has_finished).then(|| mailbox.report.clone())?;
+        report.load.is_starved = mailbox.allotment.is_some_and(|allotment| allotment.is_starved);
+        report.addresses = mailbox
+            .desired
+            .iter()
+            .flat_map(|(desired, _)| guests.addresses(&desired.spec.networks))
+            .collect();
+        Some(report)
+    }
+
+    /// Returns the VM's cache as it was last polled. A VM that has yet to arrive has its floor.
+    pub(super) fn cache(&self) -> Option<Cache> {
+        let mailbox = self.shared.0.lock();
+        let ((DesiredVmm { spec, .. }, _), load) = (mailbox.desired.as_ref()?, mailbox.report.load);
+        let (floor, ceiling) = (spec.cache_mib(), spec.max_cache_mib());
+        // The VMM's figures are not trusted.
+        let current = load.cache_mib.clamp(floor, ceiling);
+        Some(Cache {
+            floor,
+            ceiling,
+            current,
+            resident: load.resident_mib.min(current),
+            stall_percent: load.stall_percent,
+        })
+    }
+
+    /// Has the cache resized at the next poll.
+    pub(super) fn allot(&self, allotment: Allotment) {
+        self.shared.0.lock().allotment = Some(allotment);
     }
 
     /// Waits until the next poll is due, and returns the locked mailbox.
@@ -104,7 +136,10 @@ impl VmmWorker {
         loop {
             let desired = match &*self.wait_for_poll() {
                 Mailbox { stop_requested_at: Some(_), .. } => break,
-                mailbox => mailbox.desired.clone(),
+                mailbox => {
+                    reconciler.cache_mib = mailbox.allotment.map(|allotment| allotment.mib);
+                    mailbox.desired.clone()
+                }
             };
             let _ = self.instance.rotate_output();
             let Some((desired, revision)) = desired else { continue };

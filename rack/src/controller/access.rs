@@ -4,6 +4,7 @@ use ring::digest::{SHA256, digest};
 
 use super::RequestError;
 use super::bricks::MAX_AMOUNT;
+use super::error::Result;
 use super::records::Token;
 use super::state::Rack;
 use crate::spec::SHARED_FOLDER;
@@ -11,8 +12,6 @@ use crate::{Name, Project, Role, TokenSpec};
 
 /// The number of entries that the audit log keeps.
 const MAX_AUDIT_ENTRIES: u64 = 10_000;
-
-type Result<T> = std::result::Result<T, RequestError>;
 
 /// Returns the SHA-256 of `secret`, under which its token is stored.
 fn hash(secret: &str) -> String {
@@ -116,16 +115,17 @@ impl Rack {
         Ok(())
     }
 
-    /// Removes the project `name`. Fails while it has VMs or tokens.
+    /// Removes the project `name`. Fails while it has VMs, checkpoints or tokens.
     pub(crate) fn remove_project(&mut self, name: &Name) -> Result<()> {
         self.project(name)?;
         let tokens = self.records.tokens.values().map(|token| &token.spec.project);
         if tokens
             .chain(self.records.vms.values().map(|vm| &vm.spec.project))
+            .chain(self.records.checkpoints.values().map(|checkpoint| &checkpoint.spec.project))
             .any(|project| project.as_ref() == Some(name))
         {
             return Err(RequestError::Conflict(format!(
-                "the project {name} still has VMs or tokens"
+                "the project {name} still has VMs, checkpoints or tokens"
             )));
         }
         self.records.projects.remove(name);

@@ -13,8 +13,10 @@ pub(super) struct BrickAllocation {
     pub(super) vms: Vec<Name>,
     pub(super) vcpus: usize,
     pub(super) cache_mib: usize,
-    /// The segments that a memory brick has lent, or is to reserve.
+    /// The segments that a memory brick has lent, or is to reserve, with `checkpoint_segments`.
     pub(super) segments: usize,
+    /// The segments that checkpoints fill or have reserved, whichever is more.
+    pub(super) checkpoint_segments: usize,
     pub(super) position: Option<Position>,
     /// The brick's index in the inventory, if it accepts VMs.
     pub(super) index: Option<usize>,
@@ -41,19 +43,20 @@ impl Vm {
     pub(super) fn request(&self) -> PlacementRequest {
         PlacementRequest {
             host_needs: self.host_needs(),
-            segments: self.spec.segments(),
+            segments: self.spec.footprint(self.initial_segments()),
             replicas: self.spec.replicas,
+            prefers_apart: self.spec.protect,
         }
     }
 }
 
 impl Allocations {
     /// Adds up the allocations in `records` and in the reports of the bricks that are not silent. A
-    /// brick enters the inventory only if it has a report and `is_active`.
+    /// brick enters the inventory only if it `is_usable`.
     pub(super) fn new<'a>(
         records: &Records,
         report_of: impl Fn(&Name) -> Option<&'a Report>,
-        is_active: impl Fn(&Name) -> bool,
+        is_usable: impl Fn(&Name) -> bool,
     ) -> Self {
         let mut allocations = Self::default();
         for (name, vm) in records.vms.iter() {
@@ -74,16 +77,27 @@ impl Allocations {
                     reserved.saturating_sub(taken) * usize::from(run.stage < Stage::Fencing);
             }
         }
+        let runs = records.vms.values().filter_map(|vm| vm.run.as_ref());
+        let protections = runs.filter_map(|run| Some(&run.protection.as_ref()?.reserved));
+        let checkpoints = records.checkpoints.values().map(|checkpoint| &checkpoint.grants);
+        for (brick, reserved) in protections.chain(checkpoints).flatten() {
+            let sum =
+                &mut allocations.by_brick.entry(brick.clone()).or_default().checkpoint_segments;
+            *sum = sum.saturating_add(*reserved);
+        }
         for (name, brick) in records.bricks.iter() {
             let (allocation, report) =
                 (allocations.by_brick.entry(name.clone()).or_default(), report_of(name));
             let leases = report.iter().flat_map(|report| report.leases.values());
+            let sealed = report.map_or(0, |report| report.sealed_segments);
+            allocation.checkpoint_segments = allocation.checkpoint_segments.max(sealed);
+            let reserved = allocation.segments.saturating_add(allocation.checkpoint_segments);
             allocation.segments =
-                leases.fold(allocation.segments, |sum, lease| sum.saturating_add(lease.segments));
+                leases.fold(reserved, |sum, lease| sum.saturating_add(lease.segments));
             let position = *allocation
                 .position
                 .insert(allocations.inventory.position(&brick.registration.location));
-            if !is_active(name) || report.is_none() {
+            if !is_usable(name) {
                 continue;
             }
             allocation.index = Some(match &brick.registration.resources {
@@ -99,10 +113,11 @@ impl Allocations {
                 }
                 Resources::Memory { segments, .. } => {
                     allocations.memory_bricks.push(name.clone());
-                    allocations
-                        .inventory
-                        .pool
-                        .add(position, segments.saturating_sub(allocation.segments))
+                    allocations.inventory.pool.add(
+                        position,
+                        segments.saturating_sub(allocation.segments),
+                        *segments,
+                    )
                 }
             });
         }
@@ -125,6 +140,18 @@ impl Allocations {
     /// Returns the free segments of a memory brick, or 0 if it accepts no VMs.
     pub(super) fn free(&self, brick: &Name) -> usize {
         self.index(brick).map_or(0, |index| self.inventory.pool.free(index))
+    }
+
+    /// Takes `segments` from what is free on a memory brick, until the next round counts them itself.
+    pub(super) fn take(&mut self, brick: &Name, segments: usize) {
+        if let Some(index) = self.index(brick) {
+            self.inventory.pool.take(&vec![(index, segments)]);
+        }
+    }
+
+    /// Returns the trays of `bricks`.
+    pub(super) fn trays<'a>(&self, bricks: impl IntoIterator<Item = &'a Name>) -> Vec<usize> {
+        bricks.into_iter().filter_map(|brick| Some(self.position(brick)?.tray)).collect()
     }
 
     /// Records that `vm` uses `brick` from now on.

@@ -1,19 +1,35 @@
-//! The lifecycle of bricks: joining, heartbeats, draining, and powering off and on.
+//! The lifecycle of bricks: joining, heartbeats, draining and leaving.
 
 use net::{Certificate, HostRole};
+use serde::Deserialize;
+use utoipa::ToSchema;
 
 use super::RequestError;
 use super::records::{Brick, Mode};
 use super::state::Rack;
 use crate::messages::{Heartbeat, Registration, Resources};
-use crate::placement::Shortage;
 use crate::{BrickKind, Name};
 
-/// The number of timeouts after which a power command that has had no effect is run again.
-const POWER_RETRY_TIMEOUTS: u32 = 12;
 /// The upper bound on any one resource of a brick or a project, which keeps all sums from
 /// overflowing.
 pub(super) const MAX_AMOUNT: usize = 1 << 32;
+
+/// An administrative action on a brick.
+#[derive(Clone, Copy, Debug, Deserialize, ToSchema)]
+#[serde(rename_all = "kebab-case")]
+pub(crate) enum BrickAction {
+    /// Move all VMs or segments off the brick.
+    Drain,
+    /// Put the brick back in use after a drain, or after it was declared dead.
+    Activate,
+    /// Drain the brick, and then power it off.
+    PowerOff,
+    /// Power the brick on.
+    PowerOn,
+    /// Confirm that the brick runs nothing. If that is wrong, its VMs can run twice and corrupt
+    /// their disks.
+    DeclareDead,
+}
 
 impl Registration {
     pub(super) fn kind(&self) -> BrickKind {
@@ -26,7 +42,7 @@ impl Registration {
 
 impl Rack {
     /// Checks that `certificate` may speak for the brick `name`. Returns the host that the brick is bound to.
-    fn bind_to_host(
+    pub(super) fn bind_to_host(
         &self,
         name: &Name,
         kind: BrickKind,
@@ -66,7 +82,10 @@ impl Rack {
             Resources::Memory { segments, .. } => segments,
         };
         let held = report.vmms.values().filter_map(|vmm| Some(vmm.memory.as_ref()?.segments));
-        if held.fold(largest, usize::max) > MAX_AMOUNT {
+        let sealed = report.checkpoints.values().copied().chain([report.sealed_segments]);
+        let is_version_long =
+            registration.version.as_ref().is_some_and(|version| version.len() > 64);
+        if held.chain(sealed).fold(largest, usize::max) > MAX_AMOUNT || is_version_long {
             return Err(RequestError::Invalid("its figures cannot be true".into()));
         }
         let known = self.records.bricks.get(&name);
@@ -97,7 +116,10 @@ impl Rack {
             }
             mode => mode,
         };
-        let brick = Brick { registration, mode, host };
+        let is_empty =
+            known.is_none_or(|known| is_other(&known)) && registration.kind() == BrickKind::Memory;
+        let is_filling = is_empty || known.is_some_and(|known| known.is_filling);
+        let brick = Brick { registration, mode, host, is_filling };
         if known != Some(&brick) {
             self.records.bricks.put(name.clone(), brick);
             self.record_event(&name, None, "has joined".into());
@@ -141,13 +163,18 @@ impl Rack {
         self.record_event(name, None, text.into());
     }
 
-    /// Returns whether no VM uses `brick`, according to both the records and the brick's own
+    /// Returns whether nothing uses `brick`, according to both the records and the brick's own
     /// report.
     pub(super) fn is_empty(&self, brick: &Name) -> bool {
         self.allocations.vms(brick).is_empty()
-            && self
-                .report(brick)
-                .is_some_and(|report| report.vmms.is_empty() && report.leases.is_empty())
+            && self.report(brick).is_some_and(|report| {
+                report.vmms.len()
+                    + report.leases.len()
+                    + report.balancers.len()
+                    + report.checkpoints.len()
+                    == 0
+            })
+            && !self.has_checkpoints(brick)
     }
 
     /// Records which bricks have fallen silent or come back, and advances those that are to be
@@ -174,96 +201,57 @@ impl Rack {
         }
     }
 
-    /// Fences the silent `host` by powering it off, unless one of its VMs is still connected to a
-    /// memory brick or there is no power command. Returns whether the host is being powered off.
-    pub(super) fn power_off_silent(&mut self, host: &Name) -> bool {
-        let mut runs = self
-            .allocations
-            .vms(host)
-            .iter()
-            .filter_map(|name| self.records.vms.get(name)?.run.as_ref());
-        let has_live_vm = runs.any(|run| {
-            let is_connected =
-                |brick| self.lease(brick, &run.holder).is_some_and(|lease| lease.connected);
-            run.vmm.host == *host && run.grants.keys().any(is_connected)
-        });
-        if !has_live_vm && self.settings.power_command.is_some() {
-            self.set_mode(
-                host,
-                Mode::Fencing,
-                "is being powered off, so that its VMs can be restarted",
-            );
-        }
-        self.mode(host) == Mode::Fencing
+    /// Returns the kind of `brick`, or fails if there is no such brick.
+    pub(super) fn kind(&self, brick: &Name) -> Result<BrickKind, RequestError> {
+        let known = self.records.bricks.get(brick).map(|record| record.registration.kind());
+        known.ok_or_else(|| RequestError::NotFound(format!("there is no brick called {brick}")))
     }
 
-    /// Fails if the controller has no power command.
-    pub(super) fn check_power_command(&self) -> Result<(), RequestError> {
-        match self.settings.power_command {
-            Some(_) => Ok(()),
-            None => Err(RequestError::Conflict("the controller has no --power-command".into())),
-        }
-    }
+    /// Changes a brick's mode as `action` asks. Fails if its current mode does not allow that.
+    pub(crate) fn act_on_brick(
+        &mut self,
+        name: &Name,
+        action: BrickAction,
+    ) -> Result<(), RequestError> {
+        use Mode::{Active, Asleep, Dead, Draining, Fencing, Retiring, Suspending, Waking};
 
-    /// Powers on a brick that could end `shortage`, unless one is being powered on already. Returns
-    /// that brick's name, if there is one.
-    pub(super) fn power_on_for(&mut self, shortage: &Shortage) -> Option<Name> {
-        let kind = if shortage.is_memory() { BrickKind::Memory } else { BrickKind::Compute };
-        let find = |mode| {
-            self.records
-                .bricks
-                .iter()
-                .find(|(_, brick)| brick.mode == mode && brick.registration.kind() == kind)
-        };
-        self.settings.power_command.as_ref()?;
-        let (name, _) = find(Mode::Waking).or_else(|| find(Mode::Asleep))?;
-        let name = name.clone();
-        self.set_mode(&name, Mode::Waking, "is needed, and is being powered on");
-        Some(name)
-    }
-
-    /// Powers on a brick if that could end `shortage`, and returns a description for the user.
-    pub(super) fn handle_shortage(&mut self, shortage: &Shortage) -> String {
-        match self.power_on_for(shortage) {
-            Some(brick) => format!("{shortage}; {brick} is being powered on"),
-            None => shortage.to_string(),
-        }
-    }
-
-    /// Returns the bricks whose power commands are due, each with its mode. Each job records an
-    /// event, whose commit confirms this controller's leadership before any power is switched.
-    pub(super) fn take_power_jobs(&mut self) -> Vec<(Name, Mode)> {
-        let is_due = |(name, brick): &(&Name, &Brick)| {
-            matches!(brick.mode, Mode::Suspending | Mode::Waking | Mode::Fencing)
-                && self
-                    .brick_soft_state
-                    .get(*name)
-                    .is_none_or(|soft_state| soft_state.power_command_due <= self.now)
-        };
-        let jobs = Vec::from_iter(
-            self.records
-                .bricks
-                .iter()
-                .filter(is_due)
-                .map(|(name, brick)| (name.clone(), brick.mode)),
-        );
-        for (name, _) in &jobs {
-            self.brick_soft_state.entry(name.clone()).or_default().power_command_due =
-                self.now + self.settings.timeout * POWER_RETRY_TIMEOUTS;
-            self.record_event(name, None, "gets its power command".into());
-        }
-        jobs
-    }
-
-    /// Handles the `result` of the power command that was started for the brick `name` in `mode`.
-    pub(super) fn finish_power_job(&mut self, name: &Name, mode: Mode, result: Result<(), String>) {
-        match (result, Some(mode).filter(|mode| *mode == self.mode(name))) {
-            (Err(cause), _) => {
-                self.record_event(name, None, format!("has failed its power command: {cause}"))
+        self.kind(name)?;
+        let conflict = |why: &str| Err(RequestError::Conflict(format!("{name} {why}")));
+        let (mode, text) = match (action, self.mode(name)) {
+            (BrickAction::DeclareDead, _) if !self.is_silent(name) => {
+                return conflict("is sending heartbeats");
             }
-            (Ok(()), Some(Mode::Suspending)) => self.set_mode(name, Mode::Asleep, "is off"),
-            (Ok(()), Some(Mode::Fencing)) => self.set_mode(name, Mode::Dead, "is off"),
-            _ => {}
+            (BrickAction::DeclareDead, _) => (Dead, "has been declared dead"),
+            (BrickAction::Drain, Active | Draining | Retiring) => (Draining, "is being drained"),
+            (BrickAction::PowerOff, Active | Draining | Retiring) => self
+                .check_power_command()
+                .map(|()| (Retiring, "is being emptied, to be powered off"))?,
+            (BrickAction::PowerOn, Asleep | Waking | Dead) => {
+                self.check_power_command().map(|()| (Waking, "is being powered on"))?
+            }
+            (BrickAction::PowerOn, _) => return conflict("is not off"),
+            (BrickAction::Activate, Active | Draining | Retiring | Dead) => (Active, "is in use"),
+            // The brick still sends heartbeats, so its power command has failed.
+            (BrickAction::Activate, Suspending | Fencing) if self.report(name).is_some() => {
+                (Active, "is in use")
+            }
+            _ => return conflict("is off, or its power is being switched"),
+        };
+        self.set_mode(name, mode, text);
+        Ok(())
+    }
+
+    /// Removes a brick from the records. Fails unless it is silent and no VM uses it.
+    pub(crate) fn remove_brick(&mut self, name: &Name) -> Result<(), RequestError> {
+        self.kind(name)?;
+        if !self.allocations.vms(name).is_empty() || !self.is_silent(name) {
+            return Err(RequestError::Conflict(format!(
+                "{name} still runs or has VMs; drain it and stop it first"
+            )));
         }
+        self.records.bricks.remove(name);
+        self.brick_soft_state.remove(name);
+        self.record_event(name, None, "has left".into());
+        Ok(())
     }
 }

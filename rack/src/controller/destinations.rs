@@ -57,18 +57,33 @@ impl Rack {
         vm.run.as_ref().is_some_and(|run| self.failure_count(vm, run, host) < MAX_FAILURES)
     }
 
+    /// Chooses among the `allowed` hosts for `vm`, whose memory is at `positions`. A protected VM avoids
+    /// those trays, because it cannot be taken over at once if its host and a brick fail together.
+    pub(super) fn choose_host(
+        &self,
+        vm: &Vm,
+        positions: &[Position],
+        allowed: impl Fn(usize) -> bool,
+    ) -> Result<usize, Shortage> {
+        let (inventory, needs) = (&self.allocations.inventory, vm.host_needs());
+        let choose = |apart: bool| {
+            let is_apart = |host| {
+                positions.iter().all(|memory| memory.tray != inventory.hosts.position(host).tray)
+            };
+            inventory.choose_destination(&needs, positions, self.settings.strategy, |host| {
+                allowed(host) && (!apart || is_apart(host))
+            })
+        };
+        choose(vm.spec.protect).or_else(|_| choose(false))
+    }
+
     /// Returns the best other host for `vm`, among those to which its migrations have failed least
     /// often.
     pub(super) fn find_host(&self, vm: &Vm, run: &Run) -> Result<usize, Shortage> {
         let (here, positions) = (self.allocations.index(&run.vmm.host), self.memory_positions(run));
         let with_fewer_failures_than = |limit| {
             let allowed = |host| Some(host) != here && self.failure_count(vm, run, host) < limit;
-            self.allocations.inventory.choose_destination(
-                &vm.host_needs(),
-                &positions,
-                self.settings.strategy,
-                allowed,
-            )
+            self.choose_host(vm, &positions, allowed)
         };
         if let Some(host) =
             (1..=MAX_FAILURES).find_map(|limit| with_fewer_failures_than(limit).ok())

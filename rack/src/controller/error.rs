@@ -23,6 +23,8 @@ pub(crate) enum RequestError {
     Uncertain(crate::Error),
 }
 
+pub(super) type Result<T> = std::result::Result<T, RequestError>;
+
 impl From<Shortage> for RequestError {
     fn from(shortage: Shortage) -> Self {
         Self::Conflict(shortage.to_string())

@@ -21,7 +21,7 @@ use super::records::{Mode, Records};
 use super::state::Rack;
 use super::{ControllerSettings, RequestError};
 use crate::messages::{Heartbeat, HeartbeatReply};
-use crate::store::{Election, MAX_CHANGES, Store};
+use crate::store::{Election, Store, split_into_commits};
 use crate::{Error, Name, Project, Result, Role, StoreUrl, TokenSpec};
 
 /// The minimum pause between two rounds of the control loop.
@@ -50,6 +50,8 @@ pub(crate) struct Leader {
     term: Mutex<std::result::Result<Term, String>>,
     /// Set to start the next round early.
     wakeup: (Mutex<bool>, Condvar),
+    /// The URL of the controller that led at the last campaign.
+    last_leader: Mutex<Option<String>>,
     /// Whether the initial tokens are still to be replaced.
     resets_tokens: AtomicBool,
     is_shut_down: AtomicBool,
@@ -96,6 +98,7 @@ impl Leader {
             url: settings.advertise.clone().unwrap_or(url.into()),
             term: Err("it is starting".into()).into(),
             wakeup: Default::default(),
+            last_leader: Mutex::default(),
             resets_tokens: settings.reset_tokens.into(),
             is_shut_down: false.into(),
             settings,
@@ -148,7 +151,12 @@ impl Leader {
     /// Tries to become the leader. On success, loads the records and begins a term, after creating
     /// the initial tokens and the default project if the rack is new.
     fn campaign(&self) -> Result<()> {
-        let stored = match self.store.campaign(&self.url)? {
+        let election = self.store.campaign(&self.url);
+        *self.last_leader.lock() = match &election {
+            Ok(Election::Lost(url)) => Some(url.clone()),
+            _ => None,
+        };
+        let stored = match election? {
             Election::Won(stored) => stored,
             Election::Lost(url) => return Err(Error::Invalid(format!("the one at {url} does"))),
         };
@@ -184,7 +192,7 @@ impl Leader {
     fn commit(&self, rack: &mut Rack) -> Result<()> {
         let changes = rack.records.take_changes();
         let head = &mut rack.records.head;
-        for part in changes.chunks(MAX_CHANGES) {
+        for part in split_into_commits(&changes) {
             head.revision += 1;
             self.store.commit(&[part, &[head.as_change()]].concat())?;
         }
@@ -242,6 +250,15 @@ impl Leader {
             });
         }
         result
+    }
+
+    /// Returns the URL of the other controller that leads, if this one knows of any.
+    pub(crate) fn other_leader(&self) -> Option<String> {
+        self.last_leader.lock().clone()
+    }
+
+    pub(crate) fn settings(&self) -> &ControllerSettings {
+        &self.settings
     }
 
     /// Starts the next round of the control loop early.

@@ -1,7 +1,7 @@
 //! Maintains a running VM's list of memory bricks, so that there is room for its replicas and its
 //! growth. The VMM itself moves the pages.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use net::Endpoint;
 use vm_types::{MemoryState, SEGMENT_MIB};
@@ -74,7 +74,9 @@ impl Rack {
         run.bricks.retain(|brick| {
             self.mode(brick) == Mode::Active && (held.contains_key(brick) || !self.is_silent(brick))
         });
+        self.drop_surplus_bricks(vm, run, memory, &held);
         let is_complete = memory.state == MemoryState::Healthy
+            && memory.replicas.is_none_or(|replicas| replicas >= vm.spec.replicas)
             && held.keys().all(|brick| run.bricks.contains(brick));
         let result = if is_complete {
             self.soft_state(vm).last_repair_progress = self.now;
@@ -100,6 +102,38 @@ impl Rack {
         })
     }
 
+    /// Takes the bricks off the list that a change of the number of replicas has left over: a second
+    /// one in a tray if there are to be more, and one that holds a spare replica if fewer.
+    fn drop_surplus_bricks(
+        &self,
+        vm: &Vm,
+        run: &mut Run,
+        memory: &MemoryUse,
+        held: &SegmentsByBrick,
+    ) {
+        let replicas = vm.spec.replicas;
+        if memory.replicas.is_some_and(|known| known < replicas) {
+            let mut trays = BTreeSet::new();
+            run.bricks.retain(|brick| trays.insert(self.allocations.trays([brick])));
+        }
+        let is_at_rest = memory.state == MemoryState::Healthy
+            && memory.replicas == Some(replicas)
+            && memory.placement.iter().all(|brick| brick.building == 0 && !brick.draining)
+            && held.keys().all(|brick| run.bricks.contains(brick));
+        let copies = held.values().copied().fold(0, usize::saturating_add);
+        if is_at_rest && held.len() > replicas && copies > memory.segments.saturating_mul(replicas)
+        {
+            let smallest = run
+                .bricks
+                .iter()
+                .rev()
+                .filter(|brick| held.contains_key(brick))
+                .min_by_key(|brick| held[brick])
+                .cloned();
+            run.bricks.retain(|brick| Some(brick) != smallest.as_ref());
+        }
+    }
+
     /// Adds bricks to `run` that have `segments` free in all, with at most `max_per_brick` counted
     /// on each, and none of them `excluded`. If `reserves` is set, the bricks reserve those
     /// segments.
@@ -113,18 +147,14 @@ impl Rack {
     ) -> Result<(), Shortage> {
         let (allocations, separate_trays) = (&mut self.allocations, vm.spec.replicas > 1);
         let near = allocations.position(&run.vmm.host).ok_or(Shortage::Hosts)?;
-        let trays = Vec::from_iter(
-            run.bricks
-                .iter()
-                .filter(|_| separate_trays)
-                .filter_map(|brick| Some(allocations.position(brick)?.tray)),
-        );
+        let trays = allocations.trays(run.bricks.iter().filter(|_| separate_trays));
         let excluded = Vec::from_iter(excluded.iter().filter_map(|brick| allocations.index(brick)));
         let request = MemoryRequest {
-            segments,
-            max_per_brick,
+            segments: if reserves { vm.spec.footprint(segments) } else { segments },
+            max_per_brick: if reserves { vm.spec.footprint(max_per_brick) } else { max_per_brick },
             separate_trays,
             near,
+            prefers_apart: vm.spec.protect,
             excluded_trays: &trays,
             excluded_bricks: &excluded,
         };
@@ -140,7 +170,7 @@ impl Rack {
         allocations.inventory.pool.take(&shares);
         for (index, count) in shares {
             let brick = allocations.memory_bricks[index].clone();
-            *run.grants.entry(brick.clone()).or_default() += count;
+            *run.grants.entry(brick.clone()).or_default() += vm.spec.lease_part(count);
             if !run.bricks.contains(&brick) {
                 allocations.add_vm(&brick, vm);
                 run.bricks.push(brick);

@@ -59,6 +59,7 @@ impl Rack {
     pub(super) fn evacuate(&mut self, vm: &Vm, run: &mut Run) -> Option<String> {
         let (host, now) = (&run.vmm.host, self.now);
         if !matches!(self.mode(host), Mode::Draining | Mode::Retiring)
+            || run.checkpoint.is_some()
             || now < self.soft_state(vm).next_migration_at
         {
             return None;
@@ -137,7 +138,7 @@ impl Rack {
                     // The source has handed the VM over, and never runs it again.
                     run.vmm = to;
                     run.migration = None;
-                    return self.handle_loss(
+                    return self.recover(
                         vm,
                         run,
                         "was lost with its old host, which had some of its pages",
@@ -176,10 +177,13 @@ impl Rack {
             Ok(()) => {
                 self.record_vm_event(vm, format!("has moved to {}", to.host));
                 self.soft_state(vm).failed_migrations.clear();
+                self.soft_state(vm).failed_move = None;
                 run.vmm = to;
             }
             Err(cause) => {
-                self.record_vm_event(vm, format!("could not move to {}: {cause}", to.host));
+                let text = format!("could not move to {}: {cause}", to.host);
+                self.soft_state(vm).failed_move = Some((self.now, format!("it {text}")));
+                self.record_vm_event(vm, text);
                 self.soft_state(vm).next_migration_at = self.now + self.settings.timeout;
                 // An outage says nothing about whether the host would take the VM.
                 let is_outage = is_either_silent

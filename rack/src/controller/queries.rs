@@ -1,12 +1,20 @@
 //! Answers the API's read-only requests, by combining the records with the bricks' reports.
 
-use vm_types::SEGMENT_MIB;
+use std::net::IpAddr;
+use std::time::Duration;
+
+use vm_types::{MemoryState, SEGMENT_MIB};
 
 use super::RequestError;
 use super::records::{Brick, Goal, Mode, Run, Stage, Vm};
 use super::state::Rack;
 use crate::messages::Resources;
-use crate::{BrickState, BrickView, Entry, Holding, Name, ProjectView, TokenSpec, VmState, VmView};
+use crate::{
+    BrickState, BrickView, Entry, Holding, Name, ProjectView, TokenSpec, VmSpec, VmState, VmView,
+};
+
+/// How long a failed migration is shown with its VM.
+const FAILED_MOVE_LIFETIME: Duration = Duration::from_secs(600);
 
 impl Rack {
     /// Derives the state that users see from a VM's goal and the stage of its run.
@@ -18,6 +26,11 @@ impl Rack {
             (Some(run), Goal::Running) if run.stage < Stage::Stopping => match run {
                 _ if self.is_silent(&run.vmm.host) => VmState::Unreachable,
                 Run { migration: Some(_), .. } => VmState::Migrating,
+                Run { is_paused: true, .. }
+                    if self.last_vmm_report(vm).is_some_and(|report| report.is_paused) =>
+                {
+                    VmState::Paused
+                }
                 Run { stage: Stage::Running, .. } => VmState::Running,
                 _ => VmState::Starting,
             },
@@ -33,26 +46,56 @@ impl Rack {
                 brick: self.memory_brick_at(run, &placed.url)?.clone(),
                 segments: placed.segments,
                 building: placed.building,
+                unreachable: matches!(placed.state, MemoryState::Stalled | MemoryState::Lost),
             })
         });
         Some(holdings.collect())
+    }
+
+    /// Returns `text` with the names of the memory bricks of `run` in the place of their URLs.
+    fn with_brick_names(&self, run: &Run, text: &str) -> String {
+        let mut bricks = Vec::from_iter(
+            run.grants.keys().filter_map(|brick| Some((self.url(brick)?.to_string(), brick))),
+        );
+        // One URL may be the start of another.
+        bricks.sort_by(|a, b| b.0.cmp(&a.0));
+        bricks.iter().fold(text.to_owned(), |text, (url, brick)| {
+            text.replace(&format!("the brick at {url}"), brick).replace(url, brick)
+        })
     }
 
     fn vm_view(&self, vm: &Vm) -> VmView {
         let (run, state) = (vm.run.as_ref(), self.vm_state(vm));
         let report = self
             .last_vmm_report(vm)
-            .filter(|_| matches!(state, VmState::Running | VmState::Migrating));
-        let wait_reason = self
-            .vm_soft_state
-            .get(&vm.spec.name)
-            .and_then(|soft_state| soft_state.wait_reason.clone());
+            .filter(|_| matches!(state, VmState::Running | VmState::Paused | VmState::Migrating));
+        let soft_state = self.vm_soft_state.get(&vm.spec.name);
+        let wait_reason = soft_state.and_then(|soft_state| soft_state.wait_reason.clone());
+        let problem = run
+            .zip(report)
+            .and_then(|(run, report)| Some(self.with_brick_names(run, report.problem.as_ref()?)));
+        let failed_move = soft_state.and_then(|soft_state| soft_state.failed_move.clone());
+        let addresses = vm.spec.networks.iter().enumerate().flat_map(|(index, nic)| {
+            let seen = run.and_then(|run| run.addresses.get(index)).cloned().unwrap_or_default();
+            let given = nic.address.map(IpAddr::from).filter(|_| !seen.iter().any(IpAddr::is_ipv4));
+            given.into_iter().chain(seen)
+        });
         let load = report.map(|report| report.load).unwrap_or_default();
         let booted_mib = run.map_or(0, |_| vm.spec.guaranteed_mib);
         VmView {
-            spec: vm.spec.clone(),
+            spec: VmSpec { user_data: None, ..vm.spec.clone() },
             state,
-            cause: wait_reason.or_else(|| report?.problem.clone()).or_else(|| vm.cause.clone()),
+            shutting_down: run
+                .is_some_and(|run| state == VmState::Stopping || run.shutdown.is_some()),
+            cause: problem
+                .into_iter()
+                .chain(wait_reason)
+                .reduce(
+                    |first, second| {
+                        if first == second { first } else { format!("{first}; {second}") }
+                    },
+                )
+                .or_else(|| vm.cause.clone()),
             host: run.map(|run| run.vmm.host.clone()),
             vmm: run.map(|run| run.vmm.number),
             destination: run.and_then(|run| Some(run.migration.as_ref()?.to.host.clone())),
@@ -67,6 +110,17 @@ impl Rack {
             busy_cores: load.busy_cores,
             faults_per_s: load.faults_per_s,
             fault_us: load.fault_us,
+            stall_percent: load.stall_percent,
+            working_set_mib: load.working_set_mib,
+            current_cache_mib: load.cache_mib,
+            addresses: addresses.collect(),
+            vmm_version: report.and_then(|report| report.version.clone()),
+            checkpoint_age_ms: report.and_then(|report| report.schedule.as_ref()?.age_ms),
+            take_overs: vm.take_overs,
+            failed_move: failed_move
+                .filter(|(time, _)| self.now - *time < FAILED_MOVE_LIFETIME)
+                .map(|(_, cause)| cause),
+            group: vm.member.as_ref().map(|member| member.group.clone()),
         }
     }
 
@@ -94,8 +148,12 @@ impl Rack {
                 .map(|holding| holding.segments.saturating_add(holding.building));
             held.max(vm.run.as_ref()?.grants.get(brick).copied())
         };
-        let vms = self.allocations.vms(brick).iter().filter_map(|name| self.records.vms.get(name));
-        vms.filter_map(segments).fold(0, usize::saturating_add)
+        let checkpoints = self
+            .allocations
+            .by_brick
+            .get(brick)
+            .map_or(0, |allocation| allocation.checkpoint_segments);
+        self.vms_on(brick).filter_map(segments).fold(checkpoints, usize::saturating_add)
     }
 
     fn brick_view(&self, name: &Name, Brick { registration, mode, .. }: &Brick) -> BrickView {
@@ -132,6 +190,8 @@ impl Rack {
             rack: registration.location.rack.clone(),
             tray: registration.location.tray.clone(),
             state,
+            heard: self.report(name).is_some(),
+            version: registration.version.clone(),
             capacity_mib,
             used_mib,
             lent_mib,
@@ -161,11 +221,21 @@ impl Rack {
         projects.map(view).collect()
     }
 
-    /// Returns the events that `caller` may see. Events about bricks are visible to every caller.
-    pub(crate) fn events(&self, caller: &TokenSpec) -> Vec<Entry> {
+    /// Returns the last `limit` events that `caller` may see, of all or about one `subject`. Events about
+    /// bricks are visible to every caller.
+    pub(crate) fn events(
+        &self,
+        caller: &TokenSpec,
+        subject: Option<&Name>,
+        limit: Option<usize>,
+    ) -> Vec<Entry> {
         let is_visible =
             |event: &&Entry| event.project.is_none() || caller.can_see(event.project.as_ref());
-        self.records.events.values().filter(is_visible).cloned().collect()
+        let events = self.records.events.values().rev().filter(is_visible);
+        let events = events.filter(|event| subject.is_none_or(|subject| event.subject == *subject));
+        let mut events = Vec::from_iter(events.take(limit.unwrap_or(usize::MAX)).cloned());
+        events.reverse();
+        events
     }
 
     pub(crate) fn audit_log(&self) -> Vec<Entry> {

@@ -47,6 +47,11 @@ fn divide_quota(quota: usize, demands: &[Demand]) -> Vec<usize> {
     sizes
 }
 
+/// Returns what the protection of `vm` is charged. It is the VM's maximum, so that growing changes nothing.
+fn protection_mib(vm: &Vm) -> usize {
+    if vm.spec.protect { vm.spec.max_mib() } else { 0 }
+}
+
 impl Rack {
     fn demand(&self, vm: &Vm) -> Demand {
         let (size, guaranteed) =
@@ -56,6 +61,7 @@ impl Rack {
         let boot_max = vm.run.as_ref().map_or(guaranteed, |run| run.boot_max_mib);
         let current =
             guaranteed.saturating_add(size.map_or(0, |size| size.plugged_mib)).min(boot_max);
+        let current = current.max(vm.spec.mib_of(vm.initial_segments()));
         let max = vm.target_mib.unwrap_or(vm.spec.max_mib());
         let wants_more = vm.target_mib.is_some()
             || size.is_some_and(|size| size.state == ElasticState::AtMaximum);
@@ -67,29 +73,57 @@ impl Rack {
         self.records.vms.values().filter(|vm| vm.goal == Goal::Running || vm.run.is_some())
     }
 
+    /// Returns the MiB of the checkpoints of `project`, not counting the protection of the VM `except`.
+    fn checkpoint_usage(&self, project: &Name, except: Option<&Name>) -> usize {
+        let checkpoints = self
+            .records
+            .checkpoints
+            .values()
+            .map(|checkpoint| (&checkpoint.spec, checkpoint.mib()));
+        let protections = self
+            .charged()
+            .filter(|vm| Some(&vm.spec.name) != except)
+            .map(|vm| (&vm.spec, protection_mib(vm)));
+        checkpoints
+            .chain(protections)
+            .filter(|(spec, mib)| *mib > 0 && spec.project() == *project)
+            .map(|(_, mib)| mib)
+            .sum()
+    }
+
     /// Returns the vCPUs and the MiB that `project` uses, not counting the VM `except`.
     pub(super) fn usage(&self, project: &Name, except: Option<&Name>) -> [usize; 2] {
         let vms = self
             .charged()
             .filter(|vm| vm.spec.project() == *project && Some(&vm.spec.name) != except);
-        vms.fold([0; 2], |[vcpus, mib], vm| {
+        vms.fold([0, self.checkpoint_usage(project, except)], |[vcpus, mib], vm| {
             [vcpus + vm.spec.vcpus, mib + self.demand(vm).current.max(vm.target_mib.unwrap_or(0))]
         })
     }
 
     /// Fails if the quota of its project has no room for `vm`.
     pub(super) fn check_quota(&self, vm: &Vm) -> Result<(), String> {
-        let name = vm.spec.project();
+        let mib =
+            vm.target_mib.unwrap_or(vm.spec.mib_of(vm.initial_segments())) + protection_mib(vm);
+        self.check_room_in_quota(&vm.spec.project(), [vm.spec.vcpus, mib], Some(&vm.spec.name))
+    }
+
+    /// Fails unless the project `name` has the vCPUs and the MiB in `needs` left, not counting the VM `except`.
+    pub(super) fn check_room_in_quota(
+        &self,
+        name: &Name,
+        needs: [usize; 2],
+        except: Option<&Name>,
+    ) -> Result<(), String> {
         let limits = self
             .records
             .projects
-            .get(&name)
+            .get(name)
             .map_or([None; 2], |project| [project.vcpus, project.memory_mib]);
         if limits == [None; 2] {
             return Ok(());
         }
-        let needs = [vm.spec.vcpus, vm.target_mib.unwrap_or(vm.spec.guaranteed_mib)];
-        let used = self.usage(&name, Some(&vm.spec.name));
+        let used = self.usage(name, except);
         for (index, unit) in ["vCPUs", "MiB of memory"].into_iter().enumerate() {
             let (need, left) =
                 (needs[index], limits[index].map(|limit| limit.saturating_sub(used[index])));
@@ -111,6 +145,8 @@ impl Rack {
         let mut changes = Vec::new();
         for (project, vms) in projects {
             let quota = self.records.projects.get(&project).and_then(|limits| limits.memory_mib);
+            let quota =
+                quota.map(|quota| quota.saturating_sub(self.checkpoint_usage(&project, None)));
             let sizes = match quota {
                 Some(quota) => {
                     divide_quota(quota, &Vec::from_iter(vms.iter().map(|vm| self.demand(vm))))

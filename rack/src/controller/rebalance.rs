@@ -4,7 +4,7 @@
 use std::collections::BTreeSet;
 
 use super::RequestError;
-use super::records::{Mode, Stage, Vm};
+use super::records::{Mode, Vm};
 use super::state::Rack;
 use crate::messages::Resources;
 use crate::placement::{Inventory, MemoryRequest, Strategy};
@@ -28,10 +28,6 @@ struct Candidate {
 }
 
 impl Rack {
-    fn vms_on(&self, brick: &Name) -> impl Iterator<Item = &Vm> {
-        self.allocations.vms(brick).iter().filter_map(|name| self.records.vms.get(name))
-    }
-
     fn busy_cores(&self, vm: &Vm) -> f64 {
         self.last_vmm_report(vm).map_or(0.0, |report| report.load.busy_cores)
     }
@@ -209,7 +205,8 @@ impl Rack {
                         self.start_migration(vm, host);
                     }
                 } else {
-                    let Some(more) = self.plan_memory_drain(&mut inventory, index) else {
+                    let more = self.plan_memory_drain(&mut inventory, index);
+                    let Some(more) = more.filter(|_| !self.has_checkpoints(&names[index])) else {
                         continue;
                     };
                     receivers.extend(more);
@@ -220,12 +217,5 @@ impl Rack {
             }
         }
         Ok(retired)
-    }
-}
-
-impl Vm {
-    /// Returns whether the VM is running and not migrating.
-    pub(super) fn is_settled(&self) -> bool {
-        self.run.as_ref().is_some_and(|run| run.stage == Stage::Running && run.migration.is_none())
     }
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::records::{Goal, Run, Stage, Vm, Vmm};
+use super::records::{Goal, Run, Shutdown, Stage, Vm, Vmm};
 use super::state::{Observation, Rack};
 use crate::{Name, Restart};
 
@@ -29,19 +29,36 @@ impl Rack {
         None
     }
 
-    /// Ends a run that has been lost. The VM restarts if its policy allows that, and it has not
-    /// failed too often.
+    /// Counts a loss of `vm`, and returns whether it has been lost too often to be brought back.
+    pub(super) fn count_loss(&mut self, vm: &Vm) -> bool {
+        let now = self.now;
+        let failures = &mut self.soft_state(vm).failures;
+        failures.retain(|time| now - *time < FAILURE_WINDOW);
+        failures.push_back(now);
+        failures.len() > MAX_RESTARTS
+    }
+
+    /// Takes a run whose VMM has been lost over if it is protected, and otherwise ends it.
+    pub(super) fn recover(&mut self, vm: &mut Vm, run: &mut Run, cause: &str) -> Option<String> {
+        if run.can_be_taken_over() {
+            self.take_over(vm, run, cause)
+        } else {
+            self.handle_loss(vm, run, cause)
+        }
+    }
+
+    /// Ends a run that has been lost. The VM restarts if its policy allows that, it has not failed
+    /// too often, and it was not about to stop.
     pub(super) fn handle_loss(
         &mut self,
         vm: &mut Vm,
         run: &mut Run,
         cause: &str,
     ) -> Option<String> {
-        let now = self.now;
-        let failures = &mut self.soft_state(vm).failures;
-        failures.retain(|time| now - *time < FAILURE_WINDOW);
-        failures.push_back(now);
-        let restarts = vm.spec.restart == Restart::OnFailure && failures.len() <= MAX_RESTARTS;
+        if run.shutdown == Some(Shutdown::Stop) {
+            return self.end_run(vm, run, Goal::Stopped, cause);
+        }
+        let restarts = !self.count_loss(vm) && vm.spec.restart == Restart::OnFailure;
         vm.restarts += u64::from(restarts);
         self.end_run(vm, run, if restarts { Goal::Running } else { Goal::Failed }, cause)
     }
@@ -83,8 +100,10 @@ impl Rack {
     /// then, fails with the reason to show to the user, if there is one.
     pub(super) fn check_run_ended(&mut self, vm: &Vm, run: &Run) -> Result<(), Option<String>> {
         let unfenced = |brick: &&Name| !self.has_applied(brick, vm) && !self.is_dead(brick);
-        let Some(Vmm { host, .. }) =
-            run.vmms().find(|vmm| !matches!(self.observe(vm, vmm), Observation::Gone))
+        let Some(Vmm { host, .. }) = run
+            .vmms()
+            .chain(&run.superseded)
+            .find(|vmm| !matches!(self.observe(vm, vmm), Observation::Gone))
         else {
             let is_awaited = run.grants.keys().filter(unfenced).any(|brick| !self.is_silent(brick));
             self.soft_state(vm).fenced_at = None;

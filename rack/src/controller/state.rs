@@ -6,14 +6,19 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, SystemTime};
 
-use super::ControllerSettings;
 use super::allocations::Allocations;
+use super::consoles::Consoles;
+use super::groups::GroupSoftState;
+use super::history::History;
 use super::records::{Mode, Records, Vm, Vmm};
+use super::{ControllerSettings, RequestError};
 use crate::messages::{LeaseUsage, Report, VmmReport};
-use crate::{Entry, Name};
+use crate::{Entry, Name, TokenSpec};
 
 /// The number of entries that the event log keeps.
 const MAX_EVENTS: u64 = 1000;
+/// How the event starts that tells why a new VM or checkpoint has been removed again.
+pub(super) const NOT_CREATED: &str = "could not be created";
 
 /// What this leader has learned about a brick. Times are on the clock [`Rack::now`].
 #[derive(Default)]
@@ -26,6 +31,8 @@ pub(super) struct BrickSoftState {
     pub(super) mode_changed_at: Duration,
     /// When the brick's power command may next be run.
     pub(super) power_command_due: Duration,
+    /// Since when a guest on this host has been starved of cache.
+    pub(super) starved_since: Option<Duration>,
 }
 
 /// The failed migrations of one VM to one host.
@@ -52,6 +59,17 @@ pub(super) struct VmSoftState {
     pub(super) failed_migrations: BTreeMap<Name, FailedMigrations>,
     /// When the VM has recently been lost.
     pub(super) failures: VecDeque<Duration>,
+    /// When and why the VM's last migration has failed.
+    pub(super) failed_move: Option<(Duration, String)>,
+    /// When the VM was last migrated to get more cache.
+    pub(super) shed_at: Option<Duration>,
+    /// When the guest was asked to shut down.
+    pub(super) shutdown_since: Option<Duration>,
+    /// The failed attempts at the current take-over that count toward giving it up.
+    pub(super) failed_take_overs: u32,
+    /// When a take-over that has failed is tried again.
+    pub(super) next_take_over_at: Option<Duration>,
+    pub(super) history: History,
 }
 
 /// What is known about a VMM since its VM's record last changed.
@@ -77,13 +95,24 @@ pub(crate) struct Rack {
     pub(super) vm_soft_state: BTreeMap<Name, VmSoftState>,
     pub(super) allocations: Allocations,
     pub(super) last_rebalance: Duration,
+    pub(super) group_soft_state: BTreeMap<Name, GroupSoftState>,
+    /// For each checkpoint whose last repair has failed, when and why.
+    pub(super) failed_repairs: BTreeMap<Name, (Duration, String)>,
+    /// When this leader first saw each job that has ended.
+    pub(super) jobs_ended_at: BTreeMap<u64, Duration>,
+    pub(super) consoles: Consoles,
 }
 
 impl Rack {
     pub(super) fn new(settings: ControllerSettings, records: Records) -> Self {
         let (now, brick_soft_state, vm_soft_state, allocations, last_rebalance) =
             Default::default();
+        let (group_soft_state, failed_repairs, jobs_ended_at, consoles) = Default::default();
         let mut rack = Self {
+            group_soft_state,
+            failed_repairs,
+            jobs_ended_at,
+            consoles,
             settings,
             records,
             now,
@@ -98,8 +127,8 @@ impl Rack {
 
     /// Recomputes the allocations from the records and the latest reports.
     pub(super) fn refresh_allocations(&mut self) {
-        let is_active = |brick: &Name| self.mode(brick) == Mode::Active;
-        self.allocations = Allocations::new(&self.records, |brick| self.report(brick), is_active);
+        self.allocations =
+            Allocations::new(&self.records, |brick| self.report(brick), |brick| self.is_up(brick));
     }
 
     /// Stores `vm` with the next revision, unless it is unchanged.
@@ -128,6 +157,17 @@ impl Rack {
 
     pub(super) fn record_vm_event(&mut self, vm: &Vm, text: String) {
         self.record_event(&vm.spec.name, vm.spec.project.clone(), text);
+    }
+
+    /// Returns the error for a `kind` of object that does not exist, with the cause if its creation
+    /// is the last that was heard of it.
+    pub(super) fn not_found(&self, caller: &TokenSpec, kind: &str, name: &Name) -> RequestError {
+        let mut events = self.records.events.values().rev();
+        let last =
+            events.find(|event| event.subject == *name && caller.can_see(event.project.as_ref()));
+        let cause = last.filter(|event| event.text.starts_with(NOT_CREATED));
+        let cause = cause.map(|event| format!(": it {}", event.text)).unwrap_or_default();
+        RequestError::NotFound(format!("there is no {kind} called {name}{cause}"))
     }
 
     /// Returns the effective mode of `brick`. A brick that has been removed counts as dead.
@@ -173,6 +213,28 @@ impl Rack {
     /// `vm`.
     pub(super) fn has_applied(&self, brick: &Name, vm: &Vm) -> bool {
         self.last_report(brick).is_some_and(|report| report.revision >= vm.revision)
+    }
+
+    /// Returns whether all `bricks` have applied `revision`, apart from those that are silent.
+    pub(super) fn have_applied<'a>(
+        &self,
+        bricks: impl IntoIterator<Item = &'a Name>,
+        revision: u64,
+    ) -> bool {
+        bricks.into_iter().all(|brick| {
+            self.is_silent(brick)
+                || self.last_report(brick).is_some_and(|report| report.revision >= revision)
+        })
+    }
+
+    /// Returns whether `brick` sends heartbeats, and accepts VMs.
+    pub(super) fn is_up(&self, brick: &Name) -> bool {
+        self.mode(brick) == Mode::Active && self.report(brick).is_some()
+    }
+
+    /// Returns the VMs that run on `brick`, are migrating to it, or may have segments there.
+    pub(super) fn vms_on(&self, brick: &Name) -> impl Iterator<Item = &Vm> + use<'_> {
+        self.allocations.vms(brick).iter().filter_map(|name| self.records.vms.get(name))
     }
 
     /// Returns what `holder` has leased from `brick`, unless the brick is silent.

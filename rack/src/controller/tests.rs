@@ -139,10 +139,17 @@ impl World {
             );
         }
         for holder in desired.grants.keys() {
-            let mut owners = self.vmms.values().filter(|vmm| vmm.holder == *holder && vmm.has_vm);
+            let owners = self.vmms.values().filter(|vmm| vmm.holder == *holder && vmm.has_vm);
             report.leases.insert(
                 holder.clone(),
-                LeaseUsage { segments: 1, connected: owners.any(|vmm| vmm.stalled == 0) },
+                LeaseUsage {
+                    segments: 1,
+                    connected: owners.clone().any(|vmm| vmm.stalled == 0),
+                    silent_ms: owners
+                        .map(|vmm| u64::from(vmm.stalled) * 500)
+                        .min()
+                        .unwrap_or(u64::MAX),
+                },
             );
         }
         report
@@ -309,7 +316,7 @@ fn run_random_scenario(seed: u64, has_failures: bool) -> [u64; 2] {
     assert_eq!((world.vmms.len(), world.desired[HOSTS].0.grants.len()), (VMS, VMS), "seed {seed}");
     let moves = world
         .rack
-        .events(&admin())
+        .events(&admin(), None, None)
         .iter()
         .filter(|event| event.text.starts_with("has moved"))
         .count();
@@ -418,11 +425,15 @@ fn a_version_1_store_loads_completely_and_a_later_version_is_refused() {
     );
     assert_eq!(rack.plans()[&name("m", 1)].desired.grants, BTreeMap::from([("web.2".into(), 0)]));
     assert_eq!(
-        [rack.describe_bricks().len(), rack.events(&caller).len(), rack.audit_log().len()],
+        [
+            rack.describe_bricks().len(),
+            rack.events(&caller, None, None).len(),
+            rack.audit_log().len()
+        ],
         [3, 1, 1]
     );
     assert_eq!(rack.describe_projects(&caller)[0].limits.memory_mib, Some(4096));
 
-    stored.insert("head".into(), r#"{"version":2}"#.into());
-    assert!(Records::load(&stored).err().unwrap().to_string().contains("version 2"));
+    stored.insert("head".into(), r#"{"version":3}"#.into());
+    assert!(Records::load(&stored).err().unwrap().to_string().contains("version 3"));
 }

@@ -10,12 +10,20 @@ const CONTENT_POLICY: &str = "default-src 'self'; frame-ancestors 'none'; form-a
                       require-trusted-types-for 'script'";
 
 /// The path, the media type and the contents of each file.
-const FILES: [(&str, &str, &str); 5] = [
+const FILES: [(&str, &str, &str); 13] = [
     ("/", "text/html; charset=utf-8", include_str!("../../dashboard/index.html")),
     ("/style.css", "text/css", include_str!("../../dashboard/style.css")),
     ("/icon.svg", "image/svg+xml", include_str!("../../dashboard/icon.svg")),
-    ("/session.js", "text/javascript", include_str!("../../dashboard/session.js")),
-    ("/drawing.js", "text/javascript", include_str!("../../dashboard/drawing.js")),
+    ("/actions.js", "text/javascript", include_str!("../../dashboard/actions.js")),
+    ("/api.js", "text/javascript", include_str!("../../dashboard/api.js")),
+    ("/app.js", "text/javascript", include_str!("../../dashboard/app.js")),
+    ("/bricks.js", "text/javascript", include_str!("../../dashboard/bricks.js")),
+    ("/console.js", "text/javascript", include_str!("../../dashboard/console.js")),
+    ("/dom.js", "text/javascript", include_str!("../../dashboard/dom.js")),
+    ("/lists.js", "text/javascript", include_str!("../../dashboard/lists.js")),
+    ("/trouble.js", "text/javascript", include_str!("../../dashboard/trouble.js")),
+    ("/vm-page.js", "text/javascript", include_str!("../../dashboard/vm-page.js")),
+    ("/vm-table.js", "text/javascript", include_str!("../../dashboard/vm-table.js")),
 ];
 
 pub(super) fn routes<S: Clone + Send + Sync + 'static>() -> Router<S> {

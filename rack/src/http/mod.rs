@@ -5,10 +5,13 @@
 //! | `request` | Authenticates requests, parses their bodies, and maps errors to statuses |
 //! | `routes` | The routes under `/v1` |
 //! | `dashboard` | The static files of the web page |
+//! | `terminal`, `charts` | Render a console and a VM's history for that page |
 
+mod charts;
 mod dashboard;
 mod request;
 mod routes;
+pub(crate) mod terminal;
 
 use std::io;
 use std::net::{SocketAddr, TcpListener};
@@ -20,6 +23,7 @@ use axum::routing::get;
 use axum::serve::ListenerExt;
 use axum::{Extension, Json, Router};
 use net::{Certificate, Tls};
+use rest::metrics::{self, MetricFamilies};
 use tokio_rustls::TlsAcceptor;
 use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityRequirement, SecurityScheme};
 use utoipa::openapi::{ComponentsBuilder, Info, OpenApiBuilder};
@@ -27,7 +31,7 @@ use utoipa_axum::router::OpenApiRouter;
 
 use crate::controller::{Leader, RequestError};
 use crate::{Error, Result};
-use request::{ALL_ROLES, Caller, REQUEST_TIMEOUT, TlsPeer};
+use request::{ALL_ROLES, ApiResult, Caller, REQUEST_TIMEOUT, TlsPeer, VIEWERS};
 
 /// Enough connections for every brick of a large rack, and as many again for users.
 const MAX_CONNECTIONS: usize = 20_000;
@@ -39,11 +43,26 @@ pub(crate) struct Server {
     url: String,
 }
 
-/// Builds all routes: the API, its OpenAPI document, the health check and the dashboard.
+/// Returns the metrics that the caller's token may see. A standby knows no tokens, and tells only of itself.
+async fn read_metrics(caller: Caller) -> ApiResult<metrics::Response> {
+    let leader = caller.leader.clone();
+    let (mut families, leads) =
+        match caller.run(VIEWERS, |rack, token| Ok(rack.metrics(token))).await {
+            Err(RequestError::Standby(_)) => (MetricFamilies::default(), false),
+            families => (families?, true),
+        };
+    families.add("controller_leader", "Whether this controller leads.", leads.into());
+    let version = vec![("version", crate::VERSION.into())];
+    families.add_labelled("controller_info", "The controller's version.", [(version, 1.0)]);
+    families.add_certificate(leader.settings().tls.as_ref());
+    Ok(families.into_response())
+}
+
+/// Builds all routes: the API, its OpenAPI document, the health check, the metrics and the dashboard.
 fn router(leader: Arc<Leader>) -> Router {
     let bearer = SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer));
     let document = OpenApiBuilder::new()
-        .info(Info::new("brickvm's rack", env!("CARGO_PKG_VERSION")))
+        .info(Info::new("brickvm's rack", crate::VERSION))
         .components(Some(ComponentsBuilder::new().security_scheme("token", bearer).build()))
         .security(Some([SecurityRequirement::new("token", [""; 0])]));
     let (router, specification) =
@@ -59,6 +78,11 @@ fn router(leader: Arc<Leader>) -> Router {
     router
         .route("/openapi.json", get(async || Json(specification)))
         .route("/health", get(health))
+        .route(
+            "/leader",
+            get(async |State(leader): State<Arc<Leader>>| Json(leader.other_leader())),
+        )
+        .route("/metrics", get(read_metrics))
         .merge(dashboard::routes())
         .method_not_allowed_fallback(not_found)
         .fallback(not_found)

@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use axum::Json;
 use axum::body::{Body, to_bytes};
-use axum::extract::FromRequestParts;
+use axum::extract::{FromRequestParts, Query};
 use axum::http::request::Parts;
-use axum::http::{Method, StatusCode, header};
+use axum::http::{Method, StatusCode, Uri, header};
 use axum::response::{IntoResponse, Response};
 use net::{Certificate, Tls};
 use rest::Fault;
@@ -89,6 +89,24 @@ pub(super) async fn run_blocking<T: Send + 'static>(
         .map_err(|error| RequestError::Uncertain(crate::Error::Invalid(error.to_string())))?
 }
 
+/// Parses the query of `uri`.
+pub(super) fn parse_query<T: DeserializeOwned>(uri: &Uri) -> ApiResult<T> {
+    Query::try_from_uri(uri)
+        .map(|Query(query)| query)
+        .map_err(|error| RequestError::Invalid(error.body_text()))
+}
+
+/// Returns a request's body for the audit log. User data often holds secrets, so it is left out.
+fn describe_body(bytes: &[u8]) -> String {
+    let mut json =
+        serde_json::from_slice(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes))
+            .unwrap_or(serde_json::Value::Null);
+    match json.as_object_mut().and_then(|fields| fields.remove("user_data")) {
+        Some(_) => json.to_string(),
+        None => String::from_utf8_lossy(&bytes[..bytes.len().min(MAX_DESCRIPTION)]).into(),
+    }
+}
+
 /// The TLS peer of a connection, which is attached to each of its requests.
 pub(super) struct TlsPeer {
     pub(super) tls: Tls,
@@ -140,6 +158,11 @@ impl FromRequestParts<Arc<Leader>> for Caller {
 }
 
 impl Caller {
+    /// Returns the same caller, for a step of the request that the audit log need not show.
+    pub(super) fn unaudited(&self) -> Self {
+        Self { description: None, ..self.clone() }
+    }
+
     /// Parses the `NAME` in a path of the form `/v1/COLLECTION/NAME`.
     pub(super) fn name(&self) -> ApiResult<Name> {
         self.path.split('/').nth(3).unwrap_or_default().parse().map_err(RequestError::Invalid)
@@ -148,8 +171,8 @@ impl Caller {
     /// Reads and parses the JSON `body`, but only once the token has been verified. An empty body
     /// stands for `{}`.
     pub(super) async fn read_json<T: DeserializeOwned>(&mut self, body: Body) -> ApiResult<T> {
-        let unaudited = Self { description: None, ..self.clone() };
-        let is_brick = unaudited.run(ALL_ROLES, |_, caller| Ok(caller.role == Role::Brick)).await?;
+        let is_brick =
+            self.unaudited().run(ALL_ROLES, |_, caller| Ok(caller.role == Role::Brick)).await?;
         let limit = if is_brick { MAX_HEARTBEAT } else { MAX_BODY };
         let Ok(Ok(bytes)) = tokio::time::timeout(REQUEST_TIMEOUT, to_bytes(body, limit)).await
         else {
@@ -157,11 +180,10 @@ impl Caller {
                 "a body may have {limit} bytes, and must arrive within {REQUEST_TIMEOUT:?}"
             )));
         };
-        let text = String::from_utf8_lossy(&bytes[..bytes.len().min(MAX_DESCRIPTION)]);
-        if let Some(description) = &mut self.description
-            && !text.is_empty()
+        if let Some(description) =
+            self.description.as_mut().filter(|_| !bytes.is_empty() && !is_brick)
         {
-            *description = format!("{description} {text}");
+            *description = format!("{description} {}", describe_body(&bytes));
         }
         let bytes = if bytes.is_empty() { b"{}" } else { &bytes[..] };
         // Unknown fields are allowed in heartbeats, because a brick may be of a later release.

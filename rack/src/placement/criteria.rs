@@ -75,6 +75,8 @@ pub(crate) enum Shortage {
     Memory { needed_mib: usize, free_mib: usize },
     #[error("out of trays: too few of them have the free memory for its copies to be apart")]
     Trays,
+    #[error("a clone needs its checkpoint's bricks, and {0}")]
+    Checkpoint(String),
     #[error("the pool's free memory is scattered over too many bricks")]
     Scattered,
 }

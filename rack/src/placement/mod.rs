@@ -30,6 +30,8 @@ pub(crate) struct PlacementRequest {
     /// The number of segments in one replica.
     pub(crate) segments: usize,
     pub(crate) replicas: usize,
+    /// Whether the memory should be outside its host's tray, so that they do not fail together.
+    pub(crate) prefers_apart: bool,
 }
 
 /// The compute brick and the memory bricks that have been chosen for a VM.
@@ -72,20 +74,23 @@ impl Inventory {
             return Err(self.hosts.shortage(&request.host_needs));
         }
         // No placement can cost less, because every replica but the first must be in another tray.
-        let min_cost = segments * (request.replicas - 1);
+        let min_cost = segments * (request.replicas - usize::from(!request.prefers_apart));
         for host in hosts {
             let near = self.hosts.position(host);
             let memory = MemoryRequest {
                 segments: segments * request.replicas,
                 max_per_brick: segments,
                 separate_trays: request.replicas > 1,
-                near,
+                prefers_apart: request.prefers_apart,
                 ..MemoryRequest::at(near)
             };
             let shares = self.pool.find(&memory, strategy)?;
-            let distance =
-                |(brick, count): &(usize, usize)| near.distance(self.pool.position(*brick)) * count;
-            let cost = shares.iter().map(distance).sum();
+            let cost =
+                |(brick, count): &(usize, usize)| match near.distance(self.pool.position(*brick)) {
+                    0 if request.prefers_apart => 3 * count,
+                    distance => distance * count,
+                };
+            let cost = shares.iter().map(cost).sum();
             if best.as_ref().is_none_or(|(lowest, _)| cost < *lowest) {
                 best = Some((cost, Placement { host, shares }));
             }

@@ -14,6 +14,7 @@ const MAX_SHARES: usize = 64;
 pub(crate) type Shares = Vec<(usize, usize)>;
 
 /// A request for memory, with the constraints on where it may come from.
+#[derive(Clone, Copy)]
 pub(crate) struct MemoryRequest<'a> {
     /// The total number of segments, over all replicas.
     pub(crate) segments: usize,
@@ -24,6 +25,8 @@ pub(crate) struct MemoryRequest<'a> {
     pub(crate) separate_trays: bool,
     /// The position of the VM's host.
     pub(crate) near: Position,
+    /// Whether that host's tray is used only if there is no other way.
+    pub(crate) prefers_apart: bool,
     pub(crate) excluded_trays: &'a [usize],
     pub(crate) excluded_bricks: &'a [usize],
 }
@@ -36,6 +39,7 @@ impl MemoryRequest<'_> {
             max_per_brick: 1,
             separate_trays: false,
             near,
+            prefers_apart: false,
             excluded_trays: &[],
             excluded_bricks: &[],
         }
@@ -50,6 +54,16 @@ enum Scope {
     All,
 }
 
+/// The bricks that one pass of a search accepts.
+#[derive(Clone, Copy, PartialEq)]
+enum Pass {
+    /// Those that lend already, and have room for a whole replica.
+    InUse,
+    /// Those that have room for a whole replica.
+    Unsplit,
+    Any,
+}
+
 /// Returns the scopes that contain `position`, from the smallest to the largest.
 fn scopes(position: Position) -> [Scope; 3] {
     [Scope::Tray(position.tray), Scope::Rack(position.rack), Scope::All]
@@ -60,6 +74,8 @@ fn scopes(position: Position) -> [Scope; 3] {
 pub(crate) struct MemoryPool {
     /// The position and the free segments of each brick.
     all: Vec<(Position, usize)>,
+    /// The segments that each brick has in all.
+    capacities: Vec<usize>,
     /// Every brick once for each of its scopes, as `(scope, free segments, brick)`.
     index: BTreeSet<(Scope, usize, usize)>,
     /// The free segments of all bricks together.
@@ -67,8 +83,9 @@ pub(crate) struct MemoryPool {
 }
 
 impl MemoryPool {
-    /// Adds a brick with `free` segments, and returns its index.
-    pub(crate) fn add(&mut self, position: Position, free: usize) -> usize {
+    /// Adds a brick of which `free` out of `capacity` segments are free, and returns its index.
+    pub(crate) fn add(&mut self, position: Position, free: usize, capacity: usize) -> usize {
+        self.capacities.push(capacity);
         self.all.push((position, 0));
         self.set(self.all.len() - 1, free);
         self.all.len() - 1
@@ -80,6 +97,10 @@ impl MemoryPool {
 
     pub(crate) fn free(&self, brick: usize) -> usize {
         self.all[brick].1
+    }
+
+    pub(crate) fn capacity(&self, brick: usize) -> usize {
+        self.capacities[brick]
     }
 
     /// Sets the number of free segments on `brick`.
@@ -123,6 +144,13 @@ impl MemoryPool {
         if request.segments > self.free {
             return Err(shortage(self.free));
         }
+        if request.prefers_apart {
+            let excluded_trays = &[request.excluded_trays, &[request.near.tray]].concat();
+            let apart = MemoryRequest { excluded_trays, prefers_apart: false, ..*request };
+            if let Ok(shares) = self.find(&apart, strategy) {
+                return Ok(shares);
+            }
+        }
         // Prefer near bricks. If that fails, ignore distance, because a small, near brick may have
         // used up a tray that also has a larger one.
         let mut found = self.gather(request, strategy, &scopes(request.near));
@@ -148,9 +176,14 @@ impl MemoryPool {
         let (mut shares, mut missing) = (Shares::new(), request.segments);
         // A replica that is on a single brick is rebuilt more easily, which matters more than
         // distance.
-        let unsplit_passes =
-            scopes.iter().filter(|_| request.separate_trays).map(|scope| (*scope, false));
-        for (scope, may_split) in unsplit_passes.chain(scopes.iter().map(|scope| (*scope, true))) {
+        let passes = |kind, is_made: bool| {
+            scopes.iter().filter(move |_| is_made).map(move |scope| (*scope, kind))
+        };
+        // Packing fills the bricks of the rack that are in use, before it starts on an idle one.
+        let in_use = passes(Pass::InUse, strategy == Strategy::Pack)
+            .filter(|(scope, _)| *scope != Scope::All);
+        let unsplit = passes(Pass::Unsplit, request.separate_trays);
+        for (scope, pass) in in_use.chain(unsplit).chain(passes(Pass::Any, true)) {
             while missing > 0 && shares.len() < MAX_SHARES {
                 let is_eligible = |brick: &usize| {
                     let tray = self.position(*brick).tray;
@@ -165,8 +198,11 @@ impl MemoryPool {
                 let max_per_brick = missing.min(request.max_per_brick);
                 let unsplit =
                     strategy.order(self.bricks_with_free(scope, max_per_brick)).find(is_eligible);
-                let largest =
-                    || self.bricks_with_free(scope, 1).rfind(is_eligible).filter(|_| may_split);
+                let is_in_use = |brick: &usize| self.free(*brick) < self.capacity(*brick);
+                let unsplit = unsplit.filter(|brick| pass != Pass::InUse || is_in_use(brick));
+                let largest = || {
+                    self.bricks_with_free(scope, 1).rfind(is_eligible).filter(|_| pass == Pass::Any)
+                };
                 let Some(brick) = unsplit.or_else(largest) else { break };
                 shares.push((brick, max_per_brick.min(self.free(brick))));
                 missing -= max_per_brick.min(self.free(brick));

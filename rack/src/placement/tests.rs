@@ -18,7 +18,7 @@ fn inventory(hosts: &[[usize; 3]], bricks: &[[usize; 3]]) -> Inventory {
     }
     for &[rack, tray, segments] in bricks {
         let position = inventory.position(&location(rack, tray));
-        inventory.pool.add(position, segments);
+        inventory.pool.add(position, segments, segments);
     }
     inventory
 }
@@ -28,6 +28,7 @@ fn request(vcpus: usize, segments: usize, replicas: usize) -> PlacementRequest {
         host_needs: HostResources { vcpus, cache_mib: 10, bridges: Vec::new() },
         segments,
         replicas,
+        prefers_apart: false,
     }
 }
 
@@ -106,4 +107,23 @@ fn nothing_is_overcommitted_replicas_are_in_separate_trays_and_whatever_fits_is_
             }
         }
     }
+}
+
+#[test]
+fn packing_fills_a_brick_of_the_same_rack_before_it_starts_on_an_idle_one() {
+    let mut rack = inventory(&[[0, 0, 8]], &[[0, 0, 9], [0, 1, 9], [1, 0, 9]]);
+    rack.pool.take(&vec![(1, 6), (2, 1)]);
+    let shares = |segments| rack.place(&request(1, segments, 1), Strategy::Pack).unwrap().shares;
+    assert_eq!([shares(3), shares(4)], [[(1, 3)], [(0, 4)]]);
+}
+
+#[test]
+fn memory_that_must_outlive_its_host_is_in_other_trays_if_it_can_be() {
+    let rack = inventory(&[[0, 0, 8]], &[[0, 0, 9], [0, 1, 8], [0, 2, 7]]);
+    let shares = |replicas| {
+        let request = PlacementRequest { prefers_apart: true, ..request(1, 1, replicas) };
+        rack.place(&request, Strategy::Spread).unwrap().shares
+    };
+    assert_eq!(shares(2), [(1, 1), (2, 1)]);
+    assert_eq!(shares(3).len(), 3);
 }

@@ -13,7 +13,24 @@ pub use url::StoreUrl;
 pub(crate) type Changes = Vec<(String, Option<String>)>;
 
 /// The maximum number of changes in one commit. etcd accepts 128 operations in a transaction.
-pub(crate) const MAX_CHANGES: usize = 64;
+const MAX_CHANGES: usize = 64;
+/// The maximum size of the values in one commit. etcd accepts requests of 1.5 MiB.
+const MAX_COMMIT_BYTES: usize = 1 << 20;
+
+/// Splits `changes` into parts that each fit in one commit, in their order.
+pub(crate) fn split_into_commits(
+    changes: &Changes,
+) -> impl Iterator<Item = &[(String, Option<String>)]> {
+    let mut rest = &changes[..];
+    std::iter::from_fn(move || {
+        let mut bytes = 0;
+        let fitting = rest.iter().take(MAX_CHANGES).take_while(|(_, value)| {
+            bytes += value.as_ref().map_or(0, String::len);
+            bytes <= MAX_COMMIT_BYTES
+        });
+        rest.split_off(..fitting.count().max(1))
+    })
+}
 
 /// The result of a campaign for the leadership.
 pub(crate) enum Election {

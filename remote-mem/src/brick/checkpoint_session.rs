@@ -110,7 +110,7 @@ impl<'a> CheckpointSession<'a> {
 
     /// Fails unless the client may take the brick's capacity.
     fn check_may_store(&self) -> Result<(), BrickError> {
-        self.ledger.check_takes_checkpoints()?;
+        self.ledger.check_takes_checkpoint(self.id)?;
         self.stream.authorize(Permission::Borrow(holder(&self.name))).map_err(BrickError::Other)
     }
 

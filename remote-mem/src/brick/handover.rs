@@ -43,6 +43,8 @@ pub(super) struct SavedLedger {
     /// The id that the next new segment gets.
     pub(super) next_segment: u32,
     pub(super) grants: Option<BTreeMap<String, usize>>,
+    #[serde(default)]
+    pub(super) checkpoint_grants: BTreeMap<CheckpointId, usize>,
     pub(super) memo: String,
     pub(super) endpoints: Vec<Endpoint>,
     pub(super) memory_file: Option<FileId>,

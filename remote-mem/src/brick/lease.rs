@@ -51,6 +51,8 @@ pub(super) struct State {
     pub(super) memory: LeaseMemory,
     /// Set while no connection's latest bid is the owner's epoch.
     orphaned_since: Option<Instant>,
+    /// When the owner has last bid, as it does in each heartbeat.
+    last_heartbeat: Instant,
     /// Whether the lease has been handed to a successor, so that this process may not change it.
     is_handed_over: bool,
 }
@@ -133,6 +135,7 @@ impl BrickLease {
                 connections: Vec::new(),
                 memory,
                 orphaned_since: Some(Instant::now()),
+                last_heartbeat: Instant::now(),
                 is_handed_over: false,
             }),
         }
@@ -217,6 +220,7 @@ impl BrickLease {
             resident_bytes: state.memory.resident_bytes(),
             epoch: state.epoch.map_or(0, Epoch::counter),
             orphaned_ms: state.orphaned_since.map(elapsed_ms),
+            silent_ms: elapsed_ms(state.last_heartbeat),
             pages_read: self.pages_read.load(Ordering::Relaxed),
             pages_written: self.pages_written.load(Ordering::Relaxed),
         }
@@ -299,6 +303,7 @@ impl BrickLease {
         if table_version >= state.table_version && owner.after_bid(bid) == bid {
             state.epoch = Some(bid);
             state.table_version = table_version;
+            state.last_heartbeat = Instant::now();
             if bid != owner {
                 for other in state.connections.iter_mut().filter(|other| other.client != client) {
                     other.queue = None;

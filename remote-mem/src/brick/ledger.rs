@@ -65,11 +65,31 @@ struct Accounts {
     /// The holders that may have leases, each with the number of segments that are set aside for
     /// it. With `None`, everybody may.
     grants: Option<BTreeMap<String, usize>>,
+    /// The checkpoints that may be here if there are `grants`, each with the number of segments that
+    /// are set aside for it.
+    checkpoint_grants: BTreeMap<CheckpointId, usize>,
 }
 
 impl Accounts {
+    fn set_aside_for_checkpoints(&self) -> usize {
+        self.checkpoint_grants.values().copied().fold(0, usize::saturating_add)
+    }
+
     fn free_segments(&self) -> usize {
-        self.unlent_segments.saturating_sub(self.sealed.segments_with(0))
+        let for_checkpoints = self.sealed.segments_with(0).max(self.set_aside_for_checkpoints());
+        self.unlent_segments.saturating_sub(for_checkpoints)
+    }
+
+    /// Returns the segments that are set aside for each holder, and that it has not taken yet.
+    fn unused_grants(&self) -> BTreeMap<&str, usize> {
+        let grants = self.grants.iter().flatten();
+        let mut unused = BTreeMap::from_iter(grants.map(|(holder, count)| (&**holder, *count)));
+        for lease in self.leases.values() {
+            if let Some(segments) = unused.get_mut(holder(&lease.name)) {
+                *segments = segments.saturating_sub(lease.reserved.load(Ordering::Relaxed));
+            }
+        }
+        unused
     }
 
     /// Returns how many more segments a lease called `name` could get: the free ones that are not
@@ -77,14 +97,10 @@ impl Accounts {
     /// grant.
     fn available_for(&self, name: &str) -> Result<usize, BrickError> {
         let free = self.free_segments();
-        let Some(grants) = &self.grants else { return Ok(free) };
-        let mut unused: BTreeMap<_, _> =
-            grants.iter().map(|(holder, segments)| (holder.as_str(), *segments)).collect();
-        for lease in self.leases.values() {
-            if let Some(segments) = unused.get_mut(holder(&lease.name)) {
-                *segments = segments.saturating_sub(lease.reserved.load(Ordering::Relaxed));
-            }
+        if self.grants.is_none() {
+            return Ok(free);
         }
+        let mut unused = self.unused_grants();
         let own = unused.remove(holder(name)).ok_or(BrickError::NoGrant)?;
         let others = unused.into_values().fold(0, usize::saturating_add);
         Ok(free.saturating_sub(others).max(own.min(free)))
@@ -145,6 +161,7 @@ impl Ledger {
                 sealed: Arc::default(),
                 next_segment_id: 1,
                 grants: settings.needs_grants.then(BTreeMap::new),
+                checkpoint_grants: BTreeMap::new(),
             }),
             settings,
             is_stopping: false.into(),
@@ -193,6 +210,7 @@ impl Ledger {
         // The predecessor's grants apply only if this process is to need grants too.
         if accounts.grants.is_some() && saved.grants.is_some() {
             accounts.grants.clone_from(&saved.grants);
+            accounts.checkpoint_grants.clone_from(&saved.checkpoint_grants);
         }
         self.memo.get_mut().clone_from(&saved.memo);
         Ok(())
@@ -229,6 +247,7 @@ impl Ledger {
             id: self.id,
             next_segment: accounts.next_segment_id,
             grants: accounts.grants.clone(),
+            checkpoint_grants: accounts.checkpoint_grants.clone(),
             memo: self.memo.lock().clone(),
             endpoints,
             memory_file: self.memory_file_id()?,
@@ -280,7 +299,10 @@ impl Ledger {
     /// could get count as free. None do while the brick is stopping, or its host is out of memory.
     pub(super) fn status_for(&self, name: &str) -> BrickStatus {
         let stopping = self.is_stopping.load(Ordering::Relaxed);
-        let available = self.accounts.lock().available_for(name);
+        let accounts = self.accounts.lock();
+        let available =
+            accounts.room_for_copy(name).map_or_else(|| accounts.available_for(name), Ok);
+        drop(accounts);
         let free_segments = match available {
             Ok(segments) if !stopping && self.has_ram_for(EXTENT_SIZE) => segments,
             _ => 0,

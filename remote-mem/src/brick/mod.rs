@@ -47,7 +47,7 @@ pub use settings::BrickSettings;
 
 use crate::host::HostMemory;
 use crate::protocol::HEARTBEAT_INTERVAL;
-use crate::{BrickStatus, Error, Result};
+use crate::{BrickStatus, CheckpointId, Error, Result};
 
 /// How often a brick looks for layers that are no longer shared.
 const MERGE_INTERVAL: Duration = Duration::from_millis(500);
@@ -139,6 +139,11 @@ impl Brick {
     /// The leases of all other holders end, even if their owners are connected.
     pub fn grant(&self, grants: BTreeMap<String, usize>) {
         self.ledger.set_grants(grants);
+    }
+
+    /// Like [`Self::grant`], for checkpoints. All others are freed, and their clones keep their pages.
+    pub fn grant_checkpoints(&self, grants: BTreeMap<CheckpointId, usize>) {
+        self.ledger.set_checkpoint_grants(grants);
     }
 
     /// Returns the brick's unique id, in hexadecimal. A successor has the same one.

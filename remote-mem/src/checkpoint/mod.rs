@@ -133,6 +133,11 @@ impl Checkpoint {
         }
     }
 
+    /// Like [`Self::new`], with an `id` that bricks have been [told to expect](crate::Brick::grant_checkpoints).
+    pub fn with_id(lease: &crate::Lease, id: CheckpointId) -> Self {
+        Self { id, ..Self::new(lease) }
+    }
+
     /// Returns the id under which bricks list the checkpoint.
     pub fn id(&self) -> CheckpointId {
         self.id

@@ -42,8 +42,15 @@ impl Lease {
     /// Fails, and changes nothing, if a newly listed brick is unreachable, if a brick is listed
     /// twice, or if the bricks could not hold all replicas.
     pub fn set_bricks(&self, urls: &[Endpoint]) -> Result<()> {
+        self.set_replication(urls, self.replicas())
+    }
+
+    /// Like [`Self::set_bricks`], and sets the number of `replicas` too. A replica beyond that number
+    /// stays for as long as its brick is listed.
+    pub fn set_replication(&self, urls: &[Endpoint], replicas: usize) -> Result<()> {
         let _guard = self.state.table_access.lock();
         let mut table = self.state.clone_table();
+        table.replicas = replicas;
         validate_replication(urls, table.replicas)?;
         let previous = std::mem::replace(&mut table.wanted, urls.to_vec());
         // A brick that was listed before may stay on the list although it is down.

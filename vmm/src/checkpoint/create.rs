@@ -36,10 +36,11 @@ pub(crate) fn create(
     config: &VmConfig,
     settings: &Settings,
     path: &Path,
+    id: Option<&str>,
 ) -> Result<()> {
     let path = file::resolve(path)?;
     let schedule = machine.checkpoints.schedule_settings().filter(|schedule| schedule.path == path);
-    take_with_retries(machine, config, settings, &path, schedule.as_ref()).map(drop)
+    take_with_retries(machine, config, settings, &path, schedule.as_ref(), id).map(drop)
 }
 
 /// Like [`take`], but tries again for as long as a brick may take to fail over or to restart. If the
@@ -50,16 +51,21 @@ pub(super) fn take_with_retries(
     settings: &Settings,
     path: &Path,
     schedule: Option<&ScheduleSettings>,
+    id: Option<&str>,
 ) -> Result<Cost> {
     use remote_mem::Error::{Restarted, Unavailable, Unreachable, Wire};
 
     check_supported(config)?;
     let lease = machine.ram.lease().expect("the RAM is paged");
     let is_new = file::read_own(path, lease)?.is_none();
+    let new = match id {
+        Some(id) => Checkpoint::with_id(lease, id.parse().map_err(|_| CheckpointError::Id)?),
+        None => Checkpoint::new(lease),
+    };
     // A disk may take long to copy, so the time counts from the first failure.
     let deadline = LazyCell::new(|| Instant::now() + settings.timeout);
     loop {
-        match take(machine, config, path, schedule, true) {
+        match take(machine, config, path, schedule, Some(&new)) {
             Err(Error::Memory(
                 Unreachable { .. } | Wire { .. } | Restarted(_) | Unavailable(_),
             )) if Instant::now() < *deadline && !matches!(lease.health(), Health::Lost(_)) => {
@@ -75,20 +81,20 @@ pub(super) fn take_with_retries(
 }
 
 /// Makes one attempt at a checkpoint to the resolved `path`, and then releases the packets that were
-/// held before it. After an error, the file leads to this state or to the last. Without
-/// `may_create`, the file must exist.
+/// held before it. After an error, the file leads to this state or to the last. If there
+/// is no file, it is created from `new`, without which the attempt fails.
 pub(super) fn take(
     machine: &Machine,
     config: &VmConfig,
     path: &Path,
     schedule: Option<&ScheduleSettings>,
-    may_create: bool,
+    new: Option<&Checkpoint>,
 ) -> Result<Cost> {
     let mut history = machine.checkpoints.history.lock();
     let file_lock = machine.checkpoints.upkeep.file_lock(path);
     let _file_guard = file_lock.lock();
     let mut attempt = Attempt { machine, config, path, schedule, history: &mut history };
-    attempt.run(may_create).inspect_err(|_| history.writer.abort())
+    attempt.run(new).inspect_err(|_| history.writer.abort())
 }
 
 struct Attempt<'a> {
@@ -100,17 +106,15 @@ struct Attempt<'a> {
 }
 
 impl Attempt<'_> {
-    fn run(&mut self, may_create: bool) -> Result<Cost> {
+    fn run(&mut self, new: Option<&Checkpoint>) -> Result<Cost> {
         let Self { machine, config, path, schedule, .. } = *self;
         let History { writer, disks: histories, scheduled } = &mut *self.history;
         let (start, pager) = (Instant::now(), machine.ram.pager().expect("the RAM is paged"));
         let lease = pager.lease();
         let config = &with_absolute_paths(config.clone())?;
         let mut stored = file::read_own(path, lease)?;
-        if stored.is_none() && !may_create {
-            return Err(CheckpointError::Removed(path.to_owned()).into());
-        }
-        let mut checkpoint = stored.clone().unwrap_or_else(|| Checkpoint::new(lease));
+        let known = stored.as_ref().or(new).cloned();
+        let mut checkpoint = known.ok_or_else(|| CheckpointError::Removed(path.to_owned()))?;
         let mut store = |checkpoint: &Checkpoint| -> Result<()> {
             if stored.as_ref() != Some(checkpoint) {
                 file::write(path, checkpoint)?;

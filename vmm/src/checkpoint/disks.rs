@@ -123,7 +123,7 @@ impl DiskCopy {
     /// Writes the new layer to `path`, and returns its clusters.
     fn write_layer(&self, backup: Backup, path: &Path) -> Result<Clusters> {
         let (folder, error) = (&self.below.folder, Error::device("drive", &self.id));
-        let backing = self.below.names().last().map(String::as_str);
+        let backing = self.below.names().last().map(|name| (name.as_str(), DiskFormat::Qcow2));
         let target =
             Disk::create(path, self.disk.size(), DiskFormat::Qcow2, backing).map_err(&error)?;
         // This comes first: once the backup has finished, the dirty bitmap refers to the new layer.

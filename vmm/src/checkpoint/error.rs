@@ -47,6 +47,8 @@ pub enum CheckpointError {
     NoSchedule,
     #[error("interval_ms must be from 1 to 86400000, which is a day")]
     Interval,
+    #[error("a checkpoint's id is up to 16 hexadecimal digits")]
+    Id,
     #[error("the VM's checkpoints go to {path:?}, which must be the same file here: {cause}")]
     NotShared { path: PathBuf, cause: String },
 }

@@ -130,10 +130,13 @@ impl Loader<'_> {
                 Err(error) => return Err(error),
             }
         };
-        config.detach_variables();
+        if self.overrides.variables.is_none() {
+            config.detach_variables();
+        }
         for nic in &mut config.networks {
-            let given = self.overrides.macs.iter().find(|(id, _)| *id == nic.id);
-            nic.mac = given.map_or_else(MacAddress::default, |(_, mac)| *mac);
+            if self.overrides.macs.iter().all(|(id, _)| *id != nic.id) {
+                nic.mac = MacAddress::default();
+            }
         }
         if let Some(vsock) = config.vsock.as_mut().filter(|_| self.overrides.vsock.is_none()) {
             let number = getrandom::u32().expect("the kernel has a random source");

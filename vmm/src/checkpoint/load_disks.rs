@@ -122,8 +122,13 @@ impl SavedDisk<'_> {
         let backing = top.strip_prefix(path.parent().unwrap_or(&path)).ok().and_then(Path::to_str);
         let backing =
             backing.ok_or_else(|| CheckpointError::drive(self.id, "its path is not UTF-8"))?;
-        Disk::create(&path, linked.open()?.size(), DiskFormat::Qcow2, Some(backing))
-            .map_err(self.error())?;
+        Disk::create(
+            &path,
+            linked.open()?.size(),
+            DiskFormat::Qcow2,
+            Some((backing, DiskFormat::Qcow2)),
+        )
+        .map_err(self.error())?;
         created.files.push(path);
         Ok(Some(DiskHistory::inherited(&folder, self.layers)))
     }

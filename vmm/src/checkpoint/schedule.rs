@@ -121,9 +121,10 @@ pub(crate) fn start_schedule(
         return Err(CheckpointError::Interval.into());
     }
     settings.path = file::resolve(&settings.path)?;
-    let path = settings.path.clone();
-    let take =
-        |schedule| take_with_retries(machine, config, &shared.host.settings, &path, schedule);
+    let (path, id) = (settings.path.clone(), settings.id.clone());
+    let take = |schedule| {
+        take_with_retries(machine, config, &shared.host.settings, &path, schedule, id.as_deref())
+    };
     if !settings.hold_output || machine.backends.nics().is_empty() {
         let first = Ok(take(Some(&settings))?);
         return install(machine, shared, settings).map(|schedule| schedule.record(&first));
@@ -225,7 +226,7 @@ impl Runner {
         let schedule = self.schedule.upgrade()?;
         let (start, config) = (Instant::now(), shared.state.lock().config.clone());
         let path = &schedule.settings.path;
-        let result = take(&machine, &config, path, Some(&schedule.settings), false);
+        let result = take(&machine, &config, path, Some(&schedule.settings), None);
         if result.as_ref().is_err_and(|error| end_if_deleted(&machine, path, error)) {
             return None;
         }

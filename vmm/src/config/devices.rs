@@ -1,10 +1,12 @@
 //! The configuration of a VM's drives, NICs, vsock and shared file systems.
 
+use std::net::Ipv4Addr;
 use std::path::PathBuf;
 
 use devices::RateLimit;
 use disk_path::DiskFormat;
 use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 use vm_types::MacAddress;
 
 /// A virtio-blk device and its disk.
@@ -62,6 +64,19 @@ pub struct NetworkInterface {
     pub vhost: Option<bool>,
     /// The rate limits for receiving and for sending.
     pub limits: [RateLimit; 2],
+    /// For a copy of a VM, the IPv4 address that the guest has, and the one that the network sees.
+    pub nat: Option<Nat>,
+}
+
+/// The one-to-one translation of a guest's IPv4 address.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Nat {
+    /// The address that the guest uses. A guest whose address is translated already keeps its own.
+    #[schema(value_type = String)]
+    pub guest: Ipv4Addr,
+    /// The address that the network sees.
+    #[schema(value_type = String)]
+    pub network: Ipv4Addr,
 }
 
 /// A virtio-vsock device, for sockets between the guest and its host.

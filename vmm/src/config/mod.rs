@@ -20,7 +20,7 @@ use serde_bytes::ByteBuf;
 use utoipa::ToSchema;
 use vm_types::{Access, CpuFeatures, RemoteMemory};
 
-pub use devices::{DeviceId, Drive, FileSystem, NetworkInterface, Vsock};
+pub use devices::{DeviceId, Drive, FileSystem, Nat, NetworkInterface, Vsock};
 pub use error::ConfigError;
 use error::ensure;
 pub use firmware::{Firmware, SystemInfo};

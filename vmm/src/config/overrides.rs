@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 use vm_types::MacAddress;
 
-use super::{ConfigError, VmConfig};
+use super::{ConfigError, Nat, VmConfig};
 
 /// Changes to the configuration that comes with a migration, a snapshot or a checkpoint.
 #[derive(Clone, Debug, Default)]
@@ -18,8 +18,10 @@ pub struct Overrides {
     pub drives: Vec<DriveOverride>,
     /// The NICs that use another tap on this host.
     pub networks: Vec<NetworkOverride>,
-    /// The MAC addresses of a clone's NICs, by their ids. The others get random ones.
+    /// New MAC addresses, by the ids of their NICs. A clone's other NICs get random ones.
     pub macs: Vec<(String, MacAddress)>,
+    /// New translations of IPv4 addresses, by the ids of their NICs.
+    pub nats: Vec<(String, Nat)>,
     /// The path of the vsock socket on this host.
     pub vsock: Option<PathBuf>,
     /// The path of the file of UEFI variables on this host.
@@ -70,6 +72,14 @@ impl Overrides {
             let nic = config.networks.iter_mut().find(|nic| nic.id == *id);
             let missing = ConfigError::Override("network interface", id.clone(), ids);
             nic.ok_or(missing)?.tap = host_dev_name.clone();
+        }
+        for nic in &mut config.networks {
+            if let Some((_, mac)) = self.macs.iter().find(|(id, _)| *id == nic.id) {
+                nic.mac = *mac;
+            }
+            if let Some((_, nat)) = self.nats.iter().find(|(id, _)| *id == nic.id) {
+                nic.nat = Some(Nat { guest: nic.nat.unwrap_or(*nat).guest, ..*nat });
+            }
         }
         if let Some(path) = &self.vsock {
             config.vsock.as_mut().ok_or(ConfigError::NoVsock)?.path = path.clone();

@@ -47,6 +47,7 @@ pub(crate) fn with_change(
 ) -> Result<RemoteMemory, ConfigError> {
     let changed = RemoteMemory {
         bricks: change.bricks.unwrap_or_else(|| remote.bricks.clone()),
+        replicas: change.replicas.or(remote.replicas),
         cache_mib: change.cache_mib.unwrap_or(remote.cache_mib),
         max_stall_percent: change.max_stall_percent.unwrap_or(remote.max_stall_percent),
         policy: change.policy.unwrap_or(remote.policy),

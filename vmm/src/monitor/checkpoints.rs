@@ -11,10 +11,11 @@ use crate::{Overrides, Result};
 
 impl Vmm {
     /// Takes a checkpoint of the VM, which may be running, and returns once that is complete. It
-    /// replaces the VM's last checkpoint at `path`, which stays whole until then.
-    pub fn create_checkpoint(&self, path: &Path) -> Result<()> {
+    /// replaces the VM's last checkpoint at `path`, which stays whole until then. A new one gets
+    /// the hexadecimal `id`, or else a random one.
+    pub fn create_checkpoint(&self, path: &Path, id: Option<&str>) -> Result<()> {
         let _operation = self.shared.lock_operation("a checkpoint")?;
-        checkpoint::create(&*self.shared.machine()?, &self.config(), self.settings(), path)
+        checkpoint::create(&*self.shared.machine()?, &self.config(), self.settings(), path, id)
     }
 
     /// Loads a VM from the checkpoint at `path`, and resumes it if `run` is set.

@@ -205,6 +205,11 @@ impl Vmm {
         Ok(())
     }
 
+    /// Returns whether the guest would notice a press of the power button.
+    pub fn is_power_button_enabled(&self) -> Result<bool> {
+        Ok(self.shared.machine()?.board.power.is_button_enabled())
+    }
+
     /// Presses Ctrl-Alt-Del, or the power button if the guest uses no keyboard.
     pub fn send_ctrl_alt_del(&self) -> Result<()> {
         let operation = self.shared.lock_operation("a press of keys")?;
@@ -269,9 +274,12 @@ impl Vmm {
         let machine = self.shared.machine()?;
         let pager = Self::pager(&machine)?;
         let changes_bricks = change.bricks.is_some();
+        let replicas = change.replicas;
         let remote = self.config().remote_memory.ok_or(Error::LocalRam)?;
         let remote = remote_memory::with_change(&remote, change)?;
-        if changes_bricks {
+        if let Some(replicas) = replicas {
+            pager.lease().set_replication(&remote.bricks, replicas as usize)?;
+        } else if changes_bricks {
             pager.lease().set_bricks(&remote.bricks)?;
         }
         pager.configure(remote_memory::pager_settings(&remote))?;

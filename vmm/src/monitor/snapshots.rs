@@ -38,8 +38,10 @@ impl Vmm {
         self.settings().apply_defaults(config);
         overrides.apply(config)?;
         // With other disks, this is a copy of the VM.
-        if !overrides.drives.is_empty() && overrides.variables.is_none() {
-            config.detach_variables();
+        match &mut config.firmware {
+            Some(firmware) if overrides.variables.is_some() => firmware.variables_read_only = false,
+            _ if !overrides.drives.is_empty() => config.detach_variables(),
+            _ => {}
         }
         let machine = snapshot.restore(memory, overrides.stale_clocks, &self.shared.host)?;
         machine.acquire_and_run(run)?;

@@ -274,7 +274,8 @@ mod tests {
     const SIZE: usize = 20 * ZEROS.len() + 1024;
 
     fn create(path: &Path, format: DiskFormat, backing: Option<&str>) -> Disk {
-        Disk::create(path, SIZE as u64, format, backing).unwrap()
+        Disk::create(path, SIZE as u64, format, backing.map(|name| (name, DiskFormat::Qcow2)))
+            .unwrap()
     }
 
     fn contents(disk: &Disk) -> Vec<u8> {

@@ -123,12 +123,12 @@ impl Disk {
     }
 
     /// Creates a file for its owner alone, which must not exist yet, and opens and locks it. The disk
-    /// is all zeros, unless it is a qcow2 image with a `backing` file, which must be qcow2 too.
+    /// is all zeros, unless it is a qcow2 image with a `backing` file of the given format.
     pub fn create(
         path: &Path,
         size: u64,
         format: DiskFormat,
-        backing: Option<&str>,
+        backing: Option<(&str, DiskFormat)>,
     ) -> Result<Self, HostError> {
         let file = File::options().read(true).write(true).create_new(true).mode(0o600).open(path);
         let file = file.map_err(HostError::disk(path))?;

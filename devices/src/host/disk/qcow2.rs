@@ -56,11 +56,18 @@ pub(super) fn has_magic(file: &ImageFile) -> bool {
     file.read(0, &mut found).is_ok() && found == MAGIC
 }
 
-/// Makes the empty `file` an image of `size` bytes, with a qcow2 `backing` file or none.
-pub(super) fn create(file: &std::fs::File, size: u64, backing: Option<&str>) -> io::Result<()> {
+/// Makes the empty `file` an image of `size` bytes, with a `backing` file or none.
+pub(super) fn create(
+    file: &std::fs::File,
+    size: u64,
+    backing: Option<(&str, DiskFormat)>,
+) -> io::Result<()> {
     let builder = Qcow2CreateBuilder::<FailStopFile>::new(FailStopFile::new(file, Arc::default())?);
     match backing {
-        Some(name) => builder.size(size).backing(name.into(), "qcow2".into()).create(),
+        Some((name, format)) => {
+            let format = if format == DiskFormat::Qcow2 { "qcow2" } else { "raw" };
+            builder.size(size).backing(name.into(), format.into()).create()
+        }
         None => builder.size(size).create(),
     }
 }

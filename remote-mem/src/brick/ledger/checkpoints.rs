@@ -14,6 +14,7 @@ use crate::brick::lease::BrickLease;
 use crate::brick::slab::Charge;
 use crate::identity::{Generation, Key, Lineage};
 use crate::protocol::checkpoint::{MAX_GENERATIONS, Publication};
+use crate::protocol::holder;
 use crate::{BrickError, CheckpointId, PAGE_SIZE};
 
 impl Accounts {
@@ -22,6 +23,29 @@ impl Accounts {
         let of_leases = self.leases.values().filter_map(|lease| lease.lineage.as_ref());
         let of_checkpoints = self.checkpoints.values().map(|checkpoint| &checkpoint.lineage);
         of_leases.chain(of_checkpoints).any(|other| other.supersedes(lineage))
+    }
+
+    /// Fails if the brick needs grants, and checkpoint `id` has none.
+    fn check_granted(&self, id: CheckpointId) -> Result<(), BrickError> {
+        if self.grants.is_some() && !self.checkpoint_grants.contains_key(&id) {
+            let cause = "it belongs to a rack, whose controller has not granted this checkpoint";
+            return Err(BrickError::Other(cause.into()));
+        }
+        Ok(())
+    }
+
+    /// Returns the segments that a client called `name` may copy here, if that name is the id of a
+    /// granted checkpoint. One more than the grant leaves room for the checkpoint's record.
+    pub(super) fn room_for_copy(&self, name: &str) -> Option<usize> {
+        Some(self.checkpoint_grants.get(&holder(name).parse().ok()?)?.saturating_add(1))
+    }
+
+    /// Returns the most segments that all checkpoints may take: what no lease has or has been
+    /// promised, but at least their own grants.
+    fn room_for_checkpoints(&self) -> usize {
+        let promised = self.unused_grants().into_values().fold(0, usize::saturating_add);
+        let granted = self.set_aside_for_checkpoints().min(self.unlent_segments);
+        self.unlent_segments.saturating_sub(promised).max(granted)
     }
 
     /// Returns checkpoint `id`, if there is one. Fails if `key` is not its key.
@@ -38,23 +62,36 @@ impl Accounts {
 }
 
 impl Ledger {
-    /// Fails, and says why, if the brick can hold no checkpoint.
-    pub(in crate::brick) fn check_takes_checkpoints(&self) -> Result<(), BrickError> {
-        let cause = if self.memory_file.is_some() {
-            "it lends a --memory-file, which cannot hold checkpoints"
-        } else if self.accounts.lock().grants.is_some() {
-            "it belongs to a rack, whose controller does not know of checkpoints"
-        } else {
-            return Ok(());
-        };
-        Err(BrickError::Other(cause.into()))
+    /// Fails, and says why, if the brick cannot hold checkpoint `id`.
+    pub(in crate::brick) fn check_takes_checkpoint(
+        &self,
+        id: CheckpointId,
+    ) -> Result<(), BrickError> {
+        if self.memory_file.is_some() {
+            let cause = "it lends a --memory-file, which cannot hold checkpoints";
+            return Err(BrickError::Other(cause.into()));
+        }
+        self.accounts.lock().check_granted(id)
+    }
+
+    /// Replaces the checkpoints' grants, and frees the checkpoints that have none any more. Those may
+    /// come back with a later grant.
+    pub(in crate::brick) fn set_checkpoint_grants(&self, grants: BTreeMap<CheckpointId, usize>) {
+        let Ok(_change) = self.begin_change() else { return };
+        let mut accounts = self.accounts.lock();
+        let (kept, revoked) = std::mem::take(&mut accounts.checkpoints)
+            .into_iter()
+            .partition(|(id, _)| grants.contains_key(id));
+        (accounts.checkpoints, accounts.checkpoint_grants) = (kept, grants);
+        drop(accounts);
+        revoked.keys().for_each(|id| log::info!("checkpoint {id} revoked"));
     }
 
     /// Takes capacity for `pages` of a checkpoint that are in RAM already. Fails if too little is
     /// free.
     pub(in crate::brick) fn charge(&self, pages: usize) -> Result<Charge, BrickError> {
         let accounts = self.accounts.lock();
-        if accounts.sealed.segments_with(pages) > accounts.unlent_segments {
+        if accounts.sealed.segments_with(pages) > accounts.room_for_checkpoints() {
             return Err(BrickError::NoRoomForCheckpoint);
         }
         if accounts.sealed.has_most_layers() {
@@ -116,6 +153,7 @@ impl Ledger {
         }) {
             return Err(BrickError::TakenOver);
         }
+        accounts.check_granted(id)?;
         if accounts.checkpoint(id, key)?.is_none() && accounts.has_ended(id, key) {
             return Err(BrickError::Deleted);
         }

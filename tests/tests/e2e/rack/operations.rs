@@ -12,7 +12,7 @@ use rack::{BrickState, BrickView, VmState};
 use serde_json::{Value, json};
 use tests::{TestRack, TestResult, assert_refused, eventually, in_sandbox, running_vm_id, sh};
 
-use super::{PROBE, start_trays};
+use super::{PROBE, start_rack, start_trays, wait_until_empty};
 
 /// Starts a rack of two trays, whose power command only logs its arguments to the file `switched`.
 fn start(testbed: Testbed, has_etcd: bool) -> TestResult<TestRack> {
@@ -43,7 +43,7 @@ fn check_refusals(rack: &TestRack) {
         rack.run("create x --kernel shared/gone --memory 16M"),
         &["cannot start", "shared/gone"],
     );
-    assert_eq!(rack.run("delete x").as_deref(), Ok("x has been deleted\n"));
+    assert_eq!(rack.run("list --json").as_deref(), Ok("[]\n"), "the name is free again");
 }
 
 /// Checks that the VM `a` outlives its controller and its agent, is restarted when its VMM dies,
@@ -108,6 +108,8 @@ fn check_rebalance_and_consolidate(rack: &mut TestRack) -> TestResult {
         rack.wait_for_brick(name, BrickState::Off)?;
         rack.processes.remove(*name);
     }
+    assert_refused(rack.run(&format!("create huge {PROBE} --memory 3G")), &["out of"]);
+    assert!(!rack.run("bricks")?.contains("powering_on"), "a VM that can never fit wakes no brick");
     // This VM needs both of the bricks that are off.
     rack.run(&format!("create large {PROBE} --memory 1G --cpus 4 --replicas 1 --no-wait"))?;
     for name in &powered_off {
@@ -214,13 +216,8 @@ fn suite(testbed: Testbed, has_etcd: bool) -> TestResult {
     rack.run("remove m1")?;
     rack.verify("a")?;
     rack.run("delete a")?;
-    eventually("nothing is left", || {
-        let bricks: Vec<BrickView> = rack.admin()?.get("/v1/bricks")?;
-        Ok(bricks.len() == 3
-            && bricks
-                .iter()
-                .all(|brick| brick.used_mib + brick.lent_mib.unwrap_or(0) + brick.vms == 0))
-    })
+    assert_eq!(rack.admin()?.get::<Vec<BrickView>>("/v1/bricks")?.len(), 3);
+    wait_until_empty(&rack)
 }
 
 #[test]
@@ -236,9 +233,7 @@ fn the_suite_passes_with_etcd() -> TestResult {
 #[test]
 fn a_memory_brick_restarts_with_its_copies_and_stops_once_they_have_moved() -> TestResult {
     in_sandbox(|testbed| {
-        let mut rack = TestRack::new(testbed)?;
-        rack.start_controller("127.0.0.1", "--timeout 4s")?;
-        start_trays(&mut rack, 3, "")?;
+        let mut rack = start_rack(testbed, 3, "")?;
         rack.run(&format!("create a {PROBE} --memory 16M --replicas 1"))?;
         rack.run(&format!("create b {PROBE} --memory 16M"))?;
         rack.wait_for_vm("b", |vm| vm.holdings.len() == 2)?;
@@ -282,9 +277,7 @@ fn a_vm_that_is_paused_for_a_full_disk_is_shown_with_the_drive_and_the_cause() -
 #[test]
 fn a_vm_boots_with_the_baseline_of_the_rack_s_hosts() -> TestResult {
     in_sandbox(|testbed| {
-        let mut rack = TestRack::new(testbed)?;
-        rack.start_controller("127.0.0.1", "--timeout 4s")?;
-        start_trays(&mut rack, 1, "")?;
+        let rack = start_rack(testbed, 1, "")?;
         rack.run("create a --kernel shared/probe --cmdline halt --memory 16M --replicas 1")?;
         let vm = rack.wait_for_state("a", VmState::Running)?;
         let machine: Value =
@@ -311,11 +304,11 @@ fn a_leader_that_wakes_up_deposed_changes_nothing() -> TestResult {
             let mut client = rack.client(std::slice::from_ref(url), "admin.token")?;
             client.get::<Value>("/v1/token")?;
             client.set_timeout(Duration::from_secs(2));
-            rack.processes.get_mut(&old).ok_or("there is no such process")?.signal(Signal::SIGSTOP);
+            rack.signal(&old, Signal::SIGSTOP)?;
             eventually("the other leads", || Ok(rack.leader().is_ok()))?;
             let late = thread::spawn(move || client.put::<()>("/v1/projects/late", json!({})));
             thread::sleep(Duration::from_millis(200));
-            rack.processes.get_mut(&old).ok_or("there is no such process")?.signal(Signal::SIGCONT);
+            rack.signal(&old, Signal::SIGCONT)?;
             rack.run(&format!("project set p{round}"))?;
             assert_refused(
                 late.join().expect("the thread does not panic"),

@@ -4,15 +4,45 @@
 //! committed. It carries the store's *revision*. A brick ignores a desired state that is older than
 //! its last, and each of its reports names the revision that it reflects.
 //!
-//! The serialized names are a stable format, and [`Registration`] is stored too.
+//! The serialized names are a stable format, and the store keeps some of these types too.
+
+mod balancer;
+mod console;
+mod job;
+mod vmm;
 
 use std::collections::BTreeMap;
 
 use net::Endpoint;
+use remote_mem::CheckpointId;
 use serde::{Deserialize, Serialize};
-use vm_types::{BrickReport, CpuFeatures, ElasticState, MemoryState};
+use vm_types::CpuFeatures;
 
-use crate::{Name, VmSpec};
+use crate::{Name, Network};
+pub(crate) use balancer::{BalancerReport, DesiredBalancer, DesiredServer, Health, ServerReport};
+pub(crate) use console::{Base64, ConsoleOutput, ConsoleReply, ConsoleReport, HISTORY_SIZE};
+pub(crate) use job::{DesiredJob, Work};
+pub(crate) use vmm::{
+    DesiredVmm, ElasticSize, Load, MemoryUse, MigrationProgress, Origin, Power, SavedSize, Source,
+    Task, Template, VmmReport, VmmState,
+};
+
+/// The folder of a VM or a checkpoint, on the storage that the hosts share.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Home {
+    /// The folder's name, which is never reused.
+    pub(crate) folder: Name,
+    /// The number from which the user that owns the files derives. A VM shares it with its checkpoints
+    /// and their clones, because they have hard links to the same files.
+    pub(crate) family: u64,
+}
+
+impl Home {
+    /// Returns whether this is the folder of a VM that is not the first of its family.
+    pub(crate) fn is_of_clone(&self) -> bool {
+        !self.folder.ends_with(&format!("-{}", self.family))
+    }
+}
 
 /// The physical location of a brick.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -44,6 +74,9 @@ pub(crate) struct Registration {
     pub(crate) identity: String,
     /// A random id that changes whenever the brick's process restarts.
     pub(crate) session: String,
+    /// The version of the brick's program.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) version: Option<String>,
 }
 
 /// The request that a brick sends to the controller.
@@ -67,6 +100,13 @@ pub(crate) struct Report {
     /// A memory brick's leases, by holder.
     #[serde(rename = "loans")]
     pub(crate) leases: BTreeMap<String, LeaseUsage>,
+    pub(crate) balancers: BTreeMap<u64, BalancerReport>,
+    /// The results of the desired jobs that have finished.
+    pub(crate) jobs: BTreeMap<u64, Result<String, String>>,
+    /// The number of segments that each checkpoint has on a memory brick.
+    pub(crate) checkpoints: BTreeMap<CheckpointId, usize>,
+    /// The segments that the pages of all checkpoints fill, including those that only clones still need.
+    pub(crate) sealed_segments: usize,
     /// Whether a memory brick wants to exit. The brick is drained for as long as this is set.
     pub(crate) stopping: bool,
 }
@@ -77,113 +117,9 @@ pub(crate) struct LeaseUsage {
     pub(crate) segments: usize,
     /// Whether the holder's VMM has been connected to the brick within the timeout.
     pub(crate) connected: bool,
-}
-
-/// The state of a VMM process, as its agent sees it.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub(crate) enum VmmState {
-    /// The VMM has no VM: not yet, or no longer.
-    #[default]
-    Idle,
-    /// The VMM has the VM.
-    Running,
-    /// The guest has powered off.
-    Exited,
-    /// The VMM has died or could not start, for the given reason.
-    Failed(String),
-}
-
-/// The progress of the migration that a [`Task::Send`] or a [`Task::Receive`] asks for.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub(crate) enum MigrationProgress {
-    #[default]
-    None,
-    Listening(Endpoint),
-    Active,
-    Completed,
-    Failed(String),
-}
-
-/// The state and the placement of a VM's remote memory, as its VMM reports them.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct MemoryUse {
-    pub(crate) state: MemoryState,
-    pub(crate) segments: usize,
-    /// The bricks that the VMM has been told to use.
-    pub(crate) wanted: Vec<Endpoint>,
-    pub(crate) placement: Vec<BrickReport>,
-}
-
-/// The size of an elastic VM.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub(crate) struct ElasticSize {
-    pub(crate) current_mib: usize,
-    pub(crate) plugged_mib: usize,
-    pub(crate) max_mib: usize,
-    pub(crate) state: ElasticState,
-}
-
-/// A VMM's recent CPU use, page fault rate and mean fault latency.
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-pub(crate) struct Load {
-    pub(crate) busy_cores: f64,
-    pub(crate) faults_per_s: f64,
-    pub(crate) fault_us: f64,
-}
-
-/// The actual state of one VMM.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
-pub(crate) struct VmmReport {
-    /// The revision of the desired state that the agent had tried to apply before it polled the
-    /// VMM.
-    pub(crate) revision: u64,
-    pub(crate) state: VmmState,
-    pub(crate) transfer: MigrationProgress,
-    /// Whether the VMM's migration is waiting to learn which side owns the VM.
-    pub(crate) in_doubt: bool,
-    pub(crate) memory: Option<MemoryUse>,
-    pub(crate) size: Option<ElasticSize>,
-    pub(crate) load: Load,
-    /// What is wrong with the VM, or keeps the VMM from reaching its desired state.
-    #[serde(rename = "trouble")]
-    pub(crate) problem: Option<String>,
-}
-
-/// What an agent is to do with one VMM.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub(crate) enum Task {
-    /// Start the VMM once, and boot the VM.
-    Boot,
-    /// Start the VMM once, and have it listen for an incoming migration.
-    Receive,
-    /// Keep a VMM that has been started already.
-    Keep,
-    /// Migrate the VM, once, to the VMM with the number `vmm`, which listens at `url`.
-    Send { vmm: u64, url: Endpoint },
-}
-
-/// The desired state of one VMM.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct DesiredVmm {
-    pub(crate) task: Task,
-    /// The name under which memory bricks lend to the VM.
-    pub(crate) holder: String,
-    pub(crate) timeout_ms: u64,
-    /// The specification that the VM boots with.
-    pub(crate) spec: VmSpec,
-    /// The CPU features that the VM may boot with. Only [`Task::Boot`] has them.
+    /// The time since the brick has last heard from that VMM.
     #[serde(default)]
-    pub(crate) cpu_baseline: Option<CpuFeatures>,
-    /// The memory bricks to use, or `None` while some of them have yet to apply their grants.
-    pub(crate) bricks: Option<Vec<Endpoint>>,
-    /// The size that the project's quota lets the VM grow to.
-    pub(crate) allowed_mib: usize,
-    /// The size to hold the VM at, or `None` if its size follows its demand.
-    pub(crate) target_mib: Option<usize>,
+    pub(crate) silent_ms: u64,
 }
 
 /// Everything that one brick should be doing.
@@ -195,6 +131,13 @@ pub(crate) struct DesiredState {
     /// The segments to reserve for each holder. Any other holder is to be fenced, and its segments
     /// freed.
     pub(crate) grants: BTreeMap<String, usize>,
+    /// The segments to reserve for each checkpoint. Any other checkpoint is to be freed.
+    pub(crate) checkpoints: BTreeMap<CheckpointId, usize>,
+    /// The load balancers to run, by number. Any other is to be stopped.
+    pub(crate) balancers: BTreeMap<u64, DesiredBalancer>,
+    pub(crate) jobs: BTreeMap<u64, DesiredJob>,
+    /// The managed networks that the VMMs are on, by their bridges.
+    pub(crate) networks: BTreeMap<Name, Network>,
 }
 
 /// The controller's reply to a heartbeat.
