@@ -38,7 +38,7 @@ function vmTrouble(vm, isExplained) {
   const isWaiting = vm.state === "pending" || (["running", "paused"].includes(vm.state) && vm.cause);
   return [
     !isExplained && (isBad || isWaiting) && line(isBad, `is ${shownState(vm)}${vm.cause ? `: ${vm.cause}` : "."}`),
-    vm.failed_move && line(true, `has failed to move: ${vm.failed_move}`),
+    vm.failed_move && line(true, vm.failed_move),
   ].filter(Boolean);
 }
 

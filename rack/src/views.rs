@@ -101,7 +101,7 @@ pub struct VmView {
     pub checkpoint_age_ms: Option<f64>,
     /// The number of times that the VM has been lost, and has resumed from its protection.
     pub take_overs: u64,
-    /// Why the VM's last migration has failed, for ten minutes or until another succeeds.
+    /// How the VM's last migration has failed, as in "could not move to c2: ...", for ten minutes or until another succeeds.
     pub failed_move: Option<String>,
     /// The group that the VM is a member of.
     pub group: Option<Name>,

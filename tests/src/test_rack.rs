@@ -179,6 +179,18 @@ impl TestRack {
         Ok(Process::spawn(&self.testbed, "console", &mut command)?)
     }
 
+    /// Waits until the VM `name` has printed `text`, at any time.
+    pub fn wait_for_output(&self, name: &str, text: &str) -> TestResult {
+        let (admin, name, mut log, mut from) = (self.admin()?, name.parse()?, Vec::new(), 0);
+        let waited = eventually("the guest has printed the text", || {
+            let output;
+            (output, from) = admin.read_console(&name, from, std::time::Duration::from_secs(5))?;
+            log.extend(output);
+            Ok(String::from_utf8_lossy(&log).contains(text))
+        });
+        Ok(waited.map_err(|error| format!("{error}: {}", String::from_utf8_lossy(&log)))?)
+    }
+
     /// Sends `signal` to the process `name`.
     pub fn signal(&mut self, name: &str, signal: Signal) -> TestResult {
         self.processes.get_mut(name).ok_or("there is no such process")?.signal(signal);

@@ -99,6 +99,9 @@ pub(super) struct SnapshotLoadParams {
     /// The file of UEFI variables on this host. It is made if it is missing.
     #[schema(value_type = Option<String>)]
     nvram_override: Option<PathBuf>,
+    /// Whether to refuse a VM that has a drive, a NIC or a socket which no override names, as for a snapshot
+    /// from someone else.
+    strict_overrides: Option<bool>,
     /// Whether diff snapshots are possible from now on.
     track_dirty_pages: Option<bool>,
     /// Firecracker's older name for `track_dirty_pages`.
@@ -126,6 +129,7 @@ pub(super) async fn load_snapshot(
     NicOverride::apply_all(body.network_overrides, &mut overrides)?;
     overrides.vsock = body.vsock_override.map(|vsock| vsock.uds_path);
     overrides.variables = body.nvram_override;
+    overrides.strict = body.strict_overrides == Some(true);
     overrides.stale_clocks = body.clock_realtime == Some(false);
     overrides.track_dirty_pages =
         [body.track_dirty_pages, body.enable_diff_snapshots].contains(&Some(true));

@@ -280,8 +280,8 @@ impl Migrate {
             _ if vm.destination.is_some() => Ok(None),
             Some(host) if *host == to => Ok(Some(format!("{name} runs on {to}"))),
             _ => {
-                let cause = vm.failed_move.as_deref().unwrap_or("the move was called off");
-                bail!("{name} has not moved: {}", cause.replace(char::is_control, " "))
+                let cause = vm.failed_move.as_deref().unwrap_or("has not moved");
+                bail!("{name} {}", cause.replace(char::is_control, " "))
             }
         })
     }

@@ -222,6 +222,8 @@ impl<'a> Startup<'a> {
                 let (mut request, folder) = (self.copy_request(template), &self.home()?.path);
                 request["snapshot_path"] = json!(folder.join("state"));
                 request["mem_file_path"] = json!(folder.join("memory"));
+                // A tenant may have edited the backup, and the controller has checked only its manifest.
+                request["strict_overrides"] = true.into();
                 self.api.put("/remote-memory", memory)?;
                 return Ok(self.api.put("/snapshot/load", request)?);
             }

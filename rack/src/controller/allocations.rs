@@ -97,7 +97,10 @@ impl Allocations {
             let position = *allocation
                 .position
                 .insert(allocations.inventory.position(&brick.registration.location));
-            if !is_usable(name) {
+            // An agent from before versions would take a private disk's image for the disk itself.
+            let is_too_old = brick.registration.version.is_none()
+                && brick.registration.kind() == crate::BrickKind::Compute;
+            if !is_usable(name) || is_too_old {
                 continue;
             }
             allocation.index = Some(match &brick.registration.resources {

@@ -58,13 +58,16 @@ impl Rack {
                     continue;
                 }
                 CheckpointStage::Counting if is_known => self.count_copies(&mut checkpoint),
+                CheckpointStage::Recounting if is_known => self.grant_copies(&mut checkpoint),
                 CheckpointStage::Stored if is_known => {
                     self.repair_if_needed(&name, &mut checkpoint)
                 }
                 CheckpointStage::Moving { job, bricks } => {
                     self.follow_repair(&name, &mut checkpoint, job, &bricks)
                 }
-                CheckpointStage::Counting | CheckpointStage::Stored => {}
+                CheckpointStage::Counting
+                | CheckpointStage::Recounting
+                | CheckpointStage::Stored => {}
             }
             self.store_checkpoint(&name, checkpoint);
         }
@@ -78,6 +81,12 @@ impl Rack {
             checkpoint.size.segments =
                 copies.values().copied().fold(mean, usize::max).max(checkpoint.spec.segments());
         }
+        self.grant_copies(checkpoint);
+    }
+
+    /// Sets the grants to what the bricks have. That of a silent brick stays.
+    fn grant_copies(&self, checkpoint: &mut Checkpoint) {
+        let copies = self.copies(checkpoint);
         checkpoint.grants.retain(|brick, _| self.report(brick).is_none());
         checkpoint.grants.extend(copies);
         checkpoint.stage = CheckpointStage::Stored;
@@ -172,7 +181,7 @@ impl Rack {
                 );
             }
             Err(cause) => {
-                checkpoint.stage = CheckpointStage::Stored;
+                checkpoint.stage = CheckpointStage::Recounting;
                 self.failed_repairs.insert(name.clone(), (self.now, cause));
             }
         }

@@ -333,7 +333,17 @@ impl Rack {
         let manifest =
             result.and_then(|json| serde_json::from_str(&json).map_err(|error| error.to_string()));
         let Manifest { spec, size, addresses, .. } = manifest.map_err(invalid)?;
-        let project = project.or(caller.project.clone()).or(spec.project.clone());
+        // Whoever asks, a file in a project's folder has only the rights of that project's operators.
+        let mut folders =
+            file.parent().into_iter().flatten().filter_map(|part| part.to_str()?.parse().ok());
+        let owner = folders.find(|name| self.records.projects.contains_key(name));
+        if let Some(owner) = &owner {
+            let owned = VmSpec { project: Some(owner.clone()), ..request.apply(&spec) };
+            owned.check_confinement(self.project(owner)?).map_err(|cause| {
+                invalid(format!("{cause}. The operators of {owner} can write to the file; an admin who trusts it can move it out of their folder"))
+            })?;
+        }
+        let project = project.or(caller.project.clone()).or(owner).or(spec.project.clone());
         let mut spec = VmSpec { project, ..request.apply(&spec) };
         self.check_new(caller, &mut spec)?;
         let booted = VmSpec { max_mib: Some(size.boot_max_mib), ..spec.clone() };

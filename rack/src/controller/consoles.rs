@@ -20,8 +20,9 @@ use crate::{BrickKind, Name, TokenSpec};
 const MAX_INPUT: usize = 32 << 10;
 /// How long a console counts as attached after it has been read or typed on.
 const ATTACHED_TIME: Duration = Duration::from_secs(10);
-/// How long the reply to an agent is held while one of its consoles is attached, and otherwise.
-const ATTACHED_HOLD: Duration = Duration::from_millis(20);
+/// How often an agent is asked within one timeout while one of its consoles is attached: by default every 20 ms.
+const ATTACHED_POLLS: u32 = 500;
+/// The longest that the reply to an agent is held.
 const IDLE_HOLD: Duration = Duration::from_secs(1);
 /// The audit log gets one entry for all that a token types on one console within this time.
 const AUDIT_INTERVAL: Duration = Duration::from_secs(600);
@@ -192,7 +193,7 @@ impl Rack {
             let (transcript, output) = (self.transcript(&name), report.output.get(&number));
             output.iter().for_each(|output| transcript.append(output));
             if output.is_none() || transcript.attached_until > now {
-                hold = ATTACHED_HOLD;
+                hold = hold.min(self.settings.timeout / ATTACHED_POLLS);
             }
             if output.is_some_and(|output| output.is_finished) && !is_current {
                 self.finish_source(&name);

@@ -80,9 +80,23 @@ impl Rack {
     /// Returns the best other host for `vm`, among those to which its migrations have failed least
     /// often.
     pub(super) fn find_host(&self, vm: &Vm, run: &Run) -> Result<usize, Shortage> {
+        self.find_host_among(vm, run, |_| true)
+    }
+
+    /// Like [`Self::find_host`], but considers only the hosts that `is_candidate` accepts.
+    pub(super) fn find_host_among(
+        &self,
+        vm: &Vm,
+        run: &Run,
+        is_candidate: impl Fn(&Name) -> bool,
+    ) -> Result<usize, Shortage> {
         let (here, positions) = (self.allocations.index(&run.vmm.host), self.memory_positions(run));
         let with_fewer_failures_than = |limit| {
-            let allowed = |host| Some(host) != here && self.failure_count(vm, run, host) < limit;
+            let allowed = |host| {
+                Some(host) != here
+                    && is_candidate(&self.allocations.hosts[host])
+                    && self.failure_count(vm, run, host) < limit
+            };
             self.choose_host(vm, &positions, allowed)
         };
         if let Some(host) =

@@ -190,10 +190,11 @@ impl Rack {
                 })
                 .count()
         };
-        let best =
-            self.allocations.hosts.iter().filter(has_bridge).min_by_key(balancers_on).cloned();
+        let mut candidates = self.allocations.hosts.iter().filter(has_bridge);
         let Some(Balancer { host, number, stopped_in }) = &mut group.balancer else {
-            if let Some(host) = best.filter(|_| !group.is_deleted) {
+            if let Some(host) =
+                candidates.min_by_key(balancers_on).cloned().filter(|_| !group.is_deleted)
+            {
                 self.record_group_event(group, format!("has its balancer on {host}"));
                 group.balancer = Some(Balancer {
                     host,
@@ -209,8 +210,8 @@ impl Rack {
                 report.revision >= revision && !report.balancers.contains_key(number)
             })
         };
-        let must_leave =
-            self.mode(host) != Mode::Active && best.is_some() || self.mode(host) == Mode::Retiring;
+        let must_leave = self.mode(host) != Mode::Active && candidates.next().is_some()
+            || self.mode(host) == Mode::Retiring;
         if is_lost || stopped_in.is_some_and(has_stopped) {
             group.balancer = None;
         } else if group.is_deleted || must_leave {

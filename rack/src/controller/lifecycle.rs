@@ -19,27 +19,26 @@ impl Rack {
     /// Takes the next step toward the goal of the VM `name`, and stores the VM if it has changed.
     pub(super) fn reconcile_vm(&mut self, name: &Name) {
         let mut vm = self.records.vms[name].clone();
-        let wait_reason =
-            match vm.run.take() {
-                None if vm.goal == Goal::Deleted => return self.remove_vm(&vm),
-                None if vm.goal == Goal::Running => self.place(&mut vm).err().map(|shortage| {
-                    match self.power_on_for_vm(&vm).as_deref() {
-                        Some([brick, ..]) => format!("{shortage}; {brick} is being powered on"),
-                        _ => shortage.to_string(),
-                    }
-                }),
-                None => None,
-                Some(mut run) => {
-                    let (wait_reason, continues) = self.reconcile_run(&mut vm, &mut run);
-                    if let Origin::TakeOver { .. } = vm.origin
-                        && !continues
-                    {
-                        vm.origin = Origin::Boot;
-                    }
-                    vm.run = continues.then_some(run);
-                    wait_reason
+        let wait_reason = match vm.run.take() {
+            None if vm.goal == Goal::Deleted => return self.remove_vm(&vm),
+            None if vm.goal == Goal::Running => {
+                self.place(&mut vm).err().map(|shortage| match self.power_on_for_pending(&vm) {
+                    Some(brick) => format!("{shortage}; {brick} is being powered on"),
+                    _ => shortage.to_string(),
+                })
+            }
+            None => None,
+            Some(mut run) => {
+                let (wait_reason, continues) = self.reconcile_run(&mut vm, &mut run);
+                if let Origin::TakeOver { .. } = vm.origin
+                    && !continues
+                {
+                    vm.origin = Origin::Boot;
                 }
-            };
+                vm.run = continues.then_some(run);
+                wait_reason
+            }
+        };
         self.soft_state(&vm).wait_reason = wait_reason;
         self.store_vm(vm);
     }

@@ -23,6 +23,14 @@ const MAX_BRICKS: usize = 128;
 /// The number of a VM's segments on each brick.
 type SegmentsByBrick = BTreeMap<Name, usize>;
 
+impl Run {
+    /// Returns the most segments that the VM can have on one brick, whatever its VMM claims. Its boot RAM
+    /// and its plugged RAM are each rounded up.
+    pub(super) fn max_segments(&self) -> usize {
+        self.boot_max_mib.div_ceil(vm_types::SEGMENT_MIB) + 1
+    }
+}
+
 impl Rack {
     /// Returns the endpoint of `brick`, if it is a memory brick.
     pub(super) fn url(&self, brick: &Name) -> Option<&Endpoint> {
@@ -42,7 +50,7 @@ impl Rack {
         let named = memory.placement.iter().filter_map(|brick| {
             Some((
                 self.memory_brick_at(run, &brick.url)?.clone(),
-                brick.segments.saturating_add(brick.building),
+                brick.segments.saturating_add(brick.building).min(run.max_segments()),
             ))
         });
         named.filter(|(_, count)| *count > 0).collect()

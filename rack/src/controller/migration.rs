@@ -182,7 +182,7 @@ impl Rack {
             }
             Err(cause) => {
                 let text = format!("could not move to {}: {cause}", to.host);
-                self.soft_state(vm).failed_move = Some((self.now, format!("it {text}")));
+                self.soft_state(vm).failed_move = Some((self.now, text.clone()));
                 self.record_vm_event(vm, text);
                 self.soft_state(vm).next_migration_at = self.now + self.settings.timeout;
                 // An outage says nothing about whether the host would take the VM.

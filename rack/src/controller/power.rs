@@ -72,6 +72,16 @@ impl Rack {
         Some(needed)
     }
 
+    /// Like [`Self::power_on_for_vm`], but returns one brick, and does that costly work only once in a timeout.
+    pub(super) fn power_on_for_pending(&mut self, vm: &Vm) -> Option<Name> {
+        let (now, timeout) = (self.now, self.settings.timeout);
+        if self.soft_state(vm).woken.as_ref().is_none_or(|(time, _)| now - *time > timeout) {
+            let first = self.power_on_for_vm(vm).and_then(|bricks| bricks.into_iter().next());
+            self.soft_state(vm).woken = Some((now, first));
+        }
+        self.soft_state(vm).woken.clone()?.1
+    }
+
     /// Powers on a brick that could end `shortage`, unless one is being powered on already. Returns
     /// that brick's name, if there is one.
     fn power_on_for(&mut self, shortage: &Shortage) -> Option<Name> {

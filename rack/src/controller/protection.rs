@@ -6,6 +6,7 @@
 
 use super::records::{Protection, Run, Stage, Vm, Vmm};
 use super::state::{Observation, Rack};
+use crate::Name;
 use crate::messages::{MemoryUse, Origin, VmmReport};
 
 /// The number of failed take-overs, each with nothing in its way, after which the VM boots afresh.
@@ -46,15 +47,18 @@ impl Rack {
             used.map(|(brick, count)| (brick.clone(), count.saturating_add(1))).collect();
     }
 
+    /// Returns whether `brick` has missed a heartbeat. One is held for up to a tenth of the timeout.
+    fn is_overdue(&self, brick: &Name) -> bool {
+        self.silence(brick) > self.settings.timeout / 5
+    }
+
     /// Returns whether `run` is protected, and its host has fallen silent both here and at its memory
     /// bricks. An agent that restarts, or a host that is cut off from the controller alone, does not count.
     pub(super) fn has_lost_protected_host(&self, run: &Run) -> bool {
-        // A heartbeat is held for up to a tenth of the timeout.
-        let is_overdue = |brick| self.silence(brick) > self.settings.timeout / 5;
-        if !run.can_be_taken_over() || !is_overdue(&run.vmm.host) {
+        if !run.can_be_taken_over() || !self.is_overdue(&run.vmm.host) {
             return false;
         }
-        let witnesses = run.grants.keys().filter(|brick| !is_overdue(brick));
+        let witnesses = run.grants.keys().filter(|brick| !self.is_overdue(brick));
         let silences = witnesses.filter_map(|brick| {
             let leases = &self.report(brick)?.leases;
             Some(leases.get(&run.holder).map_or(u64::MAX, |lease| lease.silent_ms))
@@ -74,7 +78,7 @@ impl Rack {
         let superseded = Vec::from_iter(
             run.superseded.iter().chain([&run.vmm]).filter(|vmm| !is_gone(vmm)).cloned(),
         );
-        let host = match self.find_host(vm, run) {
+        let host = match self.find_host_among(vm, run, |host| !self.is_overdue(host)) {
             Ok(host) => self.allocations.hosts[host].clone(),
             Err(_) if is_gone(&run.vmm) && self.report(&run.vmm.host).is_some() => {
                 run.vmm.host.clone()

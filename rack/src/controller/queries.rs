@@ -44,8 +44,8 @@ impl Rack {
         let holdings = memory.placement.iter().filter_map(|placed| {
             Some(Holding {
                 brick: self.memory_brick_at(run, &placed.url)?.clone(),
-                segments: placed.segments,
-                building: placed.building,
+                segments: placed.segments.min(run.max_segments()),
+                building: placed.building.min(run.max_segments()),
                 unreachable: matches!(placed.state, MemoryState::Stalled | MemoryState::Lost),
             })
         });

@@ -61,6 +61,8 @@ pub(super) struct VmSoftState {
     pub(super) failures: VecDeque<Duration>,
     /// When and why the VM's last migration has failed.
     pub(super) failed_move: Option<(Duration, String)>,
+    /// When it was last worked out which bricks the pending VM needs powered on, and the first of those.
+    pub(super) woken: Option<(Duration, Option<Name>)>,
     /// When the VM was last migrated to get more cache.
     pub(super) shed_at: Option<Duration>,
     /// When the guest was asked to shut down.

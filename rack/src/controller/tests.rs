@@ -7,15 +7,16 @@ use std::time::Duration;
 
 use serde_json::{from_value, json};
 
-use super::records::Records;
+use super::records::{Records, Vm};
 use super::*;
 use crate::messages::{
-    DesiredState, ElasticSize, Heartbeat, LeaseUsage, Load, MemoryUse, MigrationProgress, Report,
-    Task, VmmReport, VmmState,
+    DesiredState, ElasticSize, Heartbeat, LeaseUsage, Load, MemoryUse, MigrationProgress, Origin,
+    Report, Task, VmmReport, VmmState,
 };
 use crate::{Name, Project, Role, TokenSpec, VmState, VmView};
 
 mod limits;
+mod protection;
 mod recovery;
 
 const STEP: Duration = Duration::from_millis(500);
@@ -97,9 +98,19 @@ impl World {
         for (number, desired) in vmms {
             let (boots, is_granted) =
                 (desired.task == Task::Boot, self.is_granted(&desired.holder));
+            let takes_over = boots && matches!(desired.origin, Origin::TakeOver { .. });
+            if takes_over && is_granted && !self.vmms.contains_key(&number) {
+                // The bricks fence all other VMMs of the VM.
+                let others = self.vmms.values_mut().filter(|vmm| vmm.holder == desired.holder);
+                others.for_each(|vmm| (vmm.has_vm, vmm.has_died) = (false, true));
+            }
             let vmm = self.vmms.entry(number).or_insert_with(|| Vmm {
                 host,
                 holder: desired.holder,
+                memory: desired
+                    .spec
+                    .protect
+                    .then(|| memory_use("healthy", &[("tcp://m:1", "healthy")])),
                 has_vm: boots && is_granted,
                 has_died: boots && !is_granted,
                 transfer: if boots {
@@ -133,9 +144,22 @@ impl World {
             };
             let load = Load { busy_cores: f64::from(vmm.has_vm), ..Load::default() };
             let (memory, size) = (vmm.memory.clone(), vmm.size);
+            let schedule = desired.vmms[number].protection.filter(|_| vmm.has_vm).map(|_| {
+                let figures = json!({ "path": "p", "interval_ms": 1, "checkpoints": 1, "age_ms": 0, "pause_ms": 0, "duration_ms": 0, "bytes": 0, "held_packets": 0 });
+                from_value(figures).unwrap()
+            });
             report.vmms.insert(
                 *number,
-                VmmReport { revision, state, transfer, memory, size, load, ..VmmReport::default() },
+                VmmReport {
+                    revision,
+                    state,
+                    transfer,
+                    memory,
+                    size,
+                    load,
+                    schedule,
+                    ..VmmReport::default()
+                },
             );
         }
         for holder in desired.grants.keys() {
@@ -162,7 +186,7 @@ impl World {
                 json!({ "compute": { "cores": 1, "vcpus": 99, "cache_mib": 9999, "bridges": [] } })
             }
         };
-        let registration = json!({ "place": { "rack": "1", "tray": "1" }, "offer": resources, "identity": "i", "session": "s" });
+        let registration = json!({ "place": { "rack": "1", "tray": "1" }, "offer": resources, "identity": "i", "session": "s", "version": "1" });
         Heartbeat {
             name: name("brick", brick),
             registration: from_value(registration).unwrap(),
@@ -265,6 +289,10 @@ impl World {
     }
 
     fn new(rng: &mut fastrand::Rng) -> Self {
+        Self::with_protection(rng, false)
+    }
+
+    fn with_protection(rng: &mut fastrand::Rng, protect: bool) -> Self {
         let (stored, vmms, desired, reports, is_cut_off) = Default::default();
         let mut world =
             Self { rack: new_leader(&stored), stored, vmms, desired, reports, is_cut_off };
@@ -273,7 +301,7 @@ impl World {
         world.step(rng);
         for index in 0..VMS {
             let disks = if index == 0 { json!([{ "path": "d" }]) } else { json!([]) };
-            let spec = json!({ "name": name("vm", index), "kernel": "k", "guaranteed_mib": 16, "disks": disks, "replicas": 1 });
+            let spec = json!({ "name": name("vm", index), "kernel": "k", "guaranteed_mib": 16, "disks": disks, "replicas": 1, "protect": protect });
             world.rack.create(&admin(), from_value(spec).unwrap()).unwrap();
         }
         world.commit();
@@ -281,11 +309,18 @@ impl World {
     }
 }
 
+/// What has happened to the VMs of a scenario.
+struct Outcome {
+    moves: usize,
+    restarts: u64,
+    take_overs: u64,
+}
+
 /// Runs random migrations and changes of leader, and with `has_failures` also partitions and
-/// crashes. Asserts that all VMs recover, and returns the numbers of migrations and restarts.
-fn run_random_scenario(seed: u64, has_failures: bool) -> [u64; 2] {
+/// crashes. Asserts that all VMs recover.
+fn run_random_scenario(seed: u64, has_failures: bool, protect: bool) -> Outcome {
     let mut rng = fastrand::Rng::with_seed(seed);
-    let mut world = World::new(&mut rng);
+    let mut world = World::with_protection(&mut rng, protect);
     for _ in 0..500 {
         let (brick, vm) = (rng.usize(..=HOSTS), name("vm", rng.usize(..VMS)));
         match rng.u8(..200) {
@@ -320,20 +355,24 @@ fn run_random_scenario(seed: u64, has_failures: bool) -> [u64; 2] {
         .iter()
         .filter(|event| event.text.starts_with("has moved"))
         .count();
-    [moves as u64, vms.iter().map(|vm| vm.restarts).sum()]
+    let total = |count: fn(&VmView) -> u64| vms.iter().map(count).sum();
+    Outcome { moves, restarts: total(|vm| vm.restarts), take_overs: total(|vm| vm.take_overs) }
 }
 
 #[test]
 fn late_reports_new_leaders_and_failed_migrations_cost_no_vm() {
     for seed in 0..40 {
-        let [moves, restarts] = run_random_scenario(seed, false);
+        let Outcome { moves, restarts, .. } =
+            run_random_scenario(seed, false, seed % 2 == 0);
         assert!(moves > 0 && restarts == 0, "seed {seed}");
     }
 }
 
 #[test]
 fn through_partitions_and_crashes_no_vm_runs_twice_and_all_come_back() {
-    assert!((0..200).map(|seed| run_random_scenario(seed, true)[1]).sum::<u64>() > 200);
+    assert!(
+        (0..200).map(|seed| run_random_scenario(seed, true, false).restarts).sum::<u64>() > 200
+    );
 }
 
 /// Returns a world in which `vm1` is migrating, and the numbers of the source and destination VMMs.
@@ -410,12 +449,27 @@ fn an_nbd_export_has_one_writer_in_the_rack_however_its_url_is_spelled() {
     create("other", "nbd://store/b", false).unwrap();
 }
 
+fn load_fixture(json: &str) -> BTreeMap<String, String> {
+    let fixture: BTreeMap<String, serde_json::Value> = serde_json::from_str(json).unwrap();
+    fixture.into_iter().map(|(key, value)| (key, value.to_string())).collect()
+}
+
+#[test]
+fn a_version_2_store_loads_completely() {
+    let (mut rack, web) = (new_leader(&load_fixture(include_str!("../../fixtures/v2.json"))), "web".parse().unwrap());
+    let Vm { spec, run: Some(run), home: Some(_), .. } = &rack.records.vms[&web] else { panic!("it runs") };
+    assert!(run.is_paused && run.can_be_taken_over() && spec.disks[0].private);
+    assert_eq!(spec.user_data.as_deref(), Some("#cloud-config\nhostname: x\n"));
+    let [group] = &rack.describe_groups(&admin())[..] else { panic!("there is one group") };
+    assert_eq!((group.members.len(), group.spec.connections, group.host.as_deref()), (1, Some(5), Some("c1")));
+    assert_eq!((rack.describe_networks()[0].used, rack.records.jobs.len()), (3, 1));
+    assert_eq!(rack.describe_checkpoints(&admin())[0].holdings[0].segments, 1);
+    assert!(rack.read_console(&admin(), &web, 0).unwrap().bytes.starts_with(b"probe ready"));
+}
+
 #[test]
 fn a_version_1_store_loads_completely_and_a_later_version_is_refused() {
-    let fixture: BTreeMap<String, serde_json::Value> =
-        serde_json::from_str(include_str!("../../fixtures/v1.json")).unwrap();
-    let mut stored =
-        BTreeMap::from_iter(fixture.into_iter().map(|(key, value)| (key, value.to_string())));
+    let mut stored = load_fixture(include_str!("../../fixtures/v1.json"));
     let rack = new_leader(&stored);
     let caller = rack.authenticate("secret").unwrap();
     let [vm] = &rack.describe_vms(&caller)[..] else { panic!("there is one VM") };

@@ -17,8 +17,9 @@ use super::{Election, Store};
 use crate::tls::ReloadingAgent;
 use crate::{ClientTls, Error, Result};
 
-/// The maximum number of records in one reply.
-const PAGE_SIZE: usize = 500;
+/// The maximum number of records in one reply. So many consoles' histories, the largest records, stay under the
+/// limit of a reply.
+const PAGE_SIZE: usize = 100;
 
 /// One period of this controller's leadership.
 struct Term {

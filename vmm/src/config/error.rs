@@ -41,6 +41,8 @@ pub enum ConfigError {
     NoSuch(&'static str, String),
     #[error("the VM has {0}, and this VMM was started for {1}; give both the same arguments")]
     Unexpected(String, String),
+    #[error("the saved VM has {0}, which no override names")]
+    NotOverridden(String),
     #[error("a cache of {0} MiB is too small to run in; give it at least {MIN_CACHE_MIB} MiB")]
     Cache(usize),
     #[error("max_stall_percent is {0}; it must be from 0 to 100, where 0 keeps the whole cache")]

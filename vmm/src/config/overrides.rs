@@ -26,6 +26,8 @@ pub struct Overrides {
     pub vsock: Option<PathBuf>,
     /// The path of the file of UEFI variables on this host.
     pub variables: Option<PathBuf>,
+    /// Whether the VM is refused if it would use a drive, a tap or a socket that no override has chosen.
+    pub strict: bool,
     /// Whether a migrated VM stays paused even if it was running.
     pub paused: bool,
     /// Whether a snapshot's guest finds its clocks as they were saved, and not at the present time.
@@ -56,8 +58,25 @@ pub struct NetworkOverride {
 }
 
 impl Overrides {
+    /// Returns a device of `config` whose place on the host these overrides leave as it was saved.
+    fn untouched_device(&self, config: &VmConfig) -> Option<String> {
+        let drive =
+            config.drives.iter().find(|drive| self.drives.iter().all(|it| it.drive_id != drive.id));
+        let nic =
+            config.networks.iter().find(|nic| self.networks.iter().all(|it| it.iface_id != nic.id));
+        let has_socket =
+            config.vsock.is_some() && self.vsock.is_none() || !config.file_systems.is_empty();
+        let named = drive.map(|drive| &drive.id).or(nic.map(|nic| &nic.id));
+        named
+            .map(|id| format!("the device {id:?}"))
+            .or(has_socket.then(|| "a device with a socket".into()))
+    }
+
     /// Applies the overrides to `config`, which came from elsewhere, and validates the result.
     pub(crate) fn apply(&self, config: &mut VmConfig) -> Result<(), ConfigError> {
+        if let Some(device) = self.untouched_device(config).filter(|_| self.strict) {
+            return Err(ConfigError::NotOverridden(device));
+        }
         if let Some(cache_mib) = self.cache_mib {
             config.remote_memory.as_mut().ok_or(ConfigError::NoCache)?.cache_mib = cache_mib;
         }

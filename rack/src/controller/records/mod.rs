@@ -118,6 +118,8 @@ pub(super) enum CheckpointStage {
     Taking,
     /// The checkpoint has been taken or moved, and its bricks have yet to report what they have of it.
     Counting,
+    /// A repair has failed, and its bricks have yet to report whether they have got anything.
+    Recounting,
     Stored,
     /// The job with this number is giving the checkpoint its replicas on these bricks.
     Moving {

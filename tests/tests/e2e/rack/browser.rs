@@ -45,7 +45,7 @@ impl Browser {
             "--disable-gpu",
             "--hide-scrollbars",
             "--disable-background-networking",
-            "--window-size=1280,960",
+            "--window-size=1280,1340",
             &profile,
         ];
         let capabilities = json!({ "acceptInsecureCerts": true, "goog:chromeOptions": { "args": arguments }, "goog:loggingPrefs": { "browser": "ALL" } });

@@ -68,7 +68,7 @@ fn an_operator_logs_in_watches_and_works_on_a_vm_s_page() -> TestResult {
         eventually("the dialog has closed", || Ok(browser.texts("dialog")?.is_empty()))?;
         browser.click("h1:not(#login *)")?;
         browser.wait_for_text("tr[data-vm=cache]", "running")?;
-        browser.save_screenshot("dashboard.png")?;
+        browser.save_screenshot("dashboard-vms.png")?;
 
         browser.click("tr[data-vm=web] a")?;
         browser.wait_for_text("#holdings", "2 segments")?;
@@ -83,7 +83,7 @@ fn an_operator_logs_in_watches_and_works_on_a_vm_s_page() -> TestResult {
             browser.wait_for_text("#vm-title", state)?;
         }
         browser.wait_for_text("#events", "is being resumed")?;
-        browser.save_screenshot("dashboard-vm.png")?;
+        browser.save_screenshot("dashboard.png")?;
         browser.click("[data-action=checkpoint]").and(browser.type_in("[name=name]", "saved\n"))?;
         eventually("the dialog has closed", || Ok(browser.texts("dialog")?.is_empty()))?;
         browser
@@ -133,9 +133,9 @@ fn trouble_comes_first_nothing_shifts_a_button_acts_once_and_no_login_reaches_th
         let (other, brick) =
             (if vm.host.as_deref() == Some("c1") { "c2" } else { "c1" }, &vm.holdings[0].brick);
         rack.signal(other, Signal::SIGSTOP)?;
-        assert_refused(rack.run("migrate secret"), &["secret has not moved"]);
+        assert_refused(rack.run("migrate secret"), &["secret could not move"]);
         rack.signal(other, Signal::SIGCONT)?;
-        browser.wait_for_text("#trouble", "secret has failed to move")?;
+        browser.wait_for_text("#trouble", "secret could not move")?;
         rack.signal(brick, Signal::SIGSTOP)?;
         browser.wait_for_text(
             "#trouble li:first-child",

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use images::SmallGuest;
-use tests::{TestRack, TestResult, eventually, in_default_lab, sh, size};
+use tests::{TestRack, TestResult, in_default_lab, sh, size};
 
 #[test]
 fn debian_s_kernel_is_created_reached_grown_migrated_and_stopped_through_the_controller()
@@ -35,9 +35,7 @@ fn debian_s_kernel_is_created_reached_grown_migrated_and_stopped_through_the_con
              --memory 256M --max-memory 1G --cache {}",
             size("512M", "256M"),
         ))?;
-        eventually("the guest has booted", || {
-            Ok(rack.run("logs web")?.contains(SmallGuest::PROMPT))
-        })?;
+        rack.wait_for_output("web", SmallGuest::PROMPT)?;
         let (_process, mut guest) = rack.console("web")?;
         assert!(rack.run("list")?.contains(" 10.0.0.2"));
         guest.shell("until ip addr | grep 10.0.0.2/24; do sleep 1; done")?;

@@ -44,7 +44,7 @@ fn boot(rack: &TestRack, options: &str, script: &str) -> TestResult {
         vmlinux.display(),
         initrd.display()
     ))?;
-    eventually("the guest has booted", || Ok(rack.run("logs web")?.contains(SmallGuest::PROMPT)))?;
+    rack.wait_for_output("web", SmallGuest::PROMPT)?;
     let (_process, mut guest) = rack.console("web")?;
     guest.shell("until ip addr | grep 10.0.0.2/24; do sleep 1; done")?;
     Ok(guest.shell(script).map(drop)?)
@@ -96,7 +96,8 @@ fn a_group_follows_a_load_that_rises_and_falls_and_fails_no_request() -> TestRes
         })?;
         let events = rack.run("events")?;
         println!("{} requests\n{events}", served.load(Relaxed));
-        assert!(!events.contains("site-4"), "the group has flapped");
+        let boots = events.lines().filter(|line| line.contains(" site-") && line.contains(" runs on "));
+        assert_eq!(boots.count(), 3, "the group has flapped");
 
         let sick = wait_for_members(&rack, 1)?.members[0].name.clone();
         let (_process, mut guest) = rack.console(&sick)?;
