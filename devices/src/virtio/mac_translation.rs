@@ -1,8 +1,9 @@
-//! Replaces one MAC address with another in an Ethernet frame.
+//! Swaps two MAC addresses in an Ethernet frame.
 //!
 //! A clone's NIC has a new address, but a driver reads that only when it is loaded. Until then the
 //! device translates, so that the network sees the new address and the guest its old one. The
-//! address is also in the messages by which neighbours learn it.
+//! address is also in the messages by which neighbours learn it. Whoever has the old address now, such
+//! as the parent, appears to the guest under the new one.
 
 use crate::host::VNET_HEADER_SIZE;
 
@@ -39,10 +40,12 @@ pub(super) fn source(frame: &[u8]) -> Option<&Mac> {
     frame.get(VNET_HEADER_SIZE + SOURCE..)?.first_chunk()
 }
 
-/// Puts `new` at `offset` if `old` is there, and returns whether it was.
-fn replace(bytes: &mut [u8], offset: usize, old: Mac, new: Mac) -> bool {
-    let found = bytes.get_mut(offset..).and_then(<[u8]>::first_chunk_mut);
-    found.filter(|found| **found == old).map(|found| *found = new).is_some()
+/// If one of `pair` is at `offset`, puts the other there, and returns the old and the new one.
+fn swap(bytes: &mut [u8], offset: usize, [first, second]: [Mac; 2]) -> Option<[Mac; 2]> {
+    let found = bytes.get_mut(offset..)?.first_chunk_mut()?;
+    let change = [[first, second], [second, first]].into_iter().find(|[old, _]| old == found)?;
+    *found = change[1];
+    Some(change)
 }
 
 /// Returns the Internet `checksum` of data in which `old` has become `new` (RFC 1624).
@@ -62,13 +65,13 @@ pub(super) fn update_checksum<const N: usize>(
     (!changes.fold(!u16::from_be_bytes(checksum), add)).to_be_bytes()
 }
 
-fn translate_discovery(packet: &mut [u8], has_checksum: bool, old: Mac, new: Mac) -> Option<()> {
+fn translate_discovery(packet: &mut [u8], has_checksum: bool, pair: [Mac; 2]) -> Option<()> {
     packet.get(IPV6_NEXT_HEADER).filter(|protocol| **protocol == IPPROTO_ICMPV6)?;
     let message = packet.get_mut(IPV6_HEADER_SIZE..)?;
     let (_, mut offset) =
         *DISCOVERY_OPTIONS.iter().find(|(kind, _)| message.first() == Some(kind))?;
     while let Some(&[kind, units @ 1..=u8::MAX]) = message.get(offset..offset + 2) {
-        if ADDRESS_OPTIONS.contains(&kind) && replace(message, offset + 2, old, new) && has_checksum
+        if ADDRESS_OPTIONS.contains(&kind) && let Some([old, new]) = swap(message, offset + 2, pair) && has_checksum
         {
             let checksum = message[ICMPV6_CHECKSUM..].first_chunk_mut()?;
             *checksum = update_checksum(*checksum, old, new);
@@ -78,34 +81,24 @@ fn translate_discovery(packet: &mut [u8], has_checksum: bool, old: Mac, new: Mac
     Some(())
 }
 
-/// Replaces `old` with `new` in `frame`, which starts with a virtio-net header.
-pub(super) fn translate(frame: &mut [u8], old: Mac, new: Mac) {
+/// Swaps the addresses of `pair` in `frame`, which starts with a virtio-net header.
+pub(super) fn translate(frame: &mut [u8], pair: [Mac; 2]) {
     let Some((header, frame)) = frame.split_at_mut_checked(VNET_HEADER_SIZE) else { return };
-    replace(frame, DESTINATION, old, new);
-    replace(frame, SOURCE, old, new);
+    swap(frame, DESTINATION, pair);
+    swap(frame, SOURCE, pair);
     let is_tagged = frame.get(ETHER_TYPE..).is_some_and(|rest| rest.starts_with(&ETH_P_8021Q));
     let rest = frame.get_mut(ETHER_TYPE + if is_tagged { VLAN_TAG_SIZE } else { 0 }..);
     match rest.and_then(<[u8]>::split_first_chunk_mut) {
         Some((&mut ETH_P_ARP, packet)) => {
             for offset in ARP_ADDRESSES {
-                replace(packet, offset, old, new);
+                swap(packet, offset, pair);
             }
         }
         Some((&mut ETH_P_IPV6, packet)) => {
-            translate_discovery(packet, header[0] & NEEDS_CHECKSUM == 0, old, new);
+            translate_discovery(packet, header[0] & NEEDS_CHECKSUM == 0, pair);
         }
         _ => {}
     }
-}
-
-/// Prepares a `frame` from the network for a driver that takes `driver_mac` for the NIC's address,
-/// which is `mac`. Returns false if the frame is for `driver_mac`: that is the address of the clone's
-/// parent, but the guest would take the frame for its own.
-pub(super) fn translate_received(frame: &mut [u8], mac: Mac, driver_mac: Mac) -> bool {
-    let destination = frame.get(VNET_HEADER_SIZE + DESTINATION..);
-    let is_for_parent = destination.is_some_and(|bytes| bytes.starts_with(&driver_mac));
-    translate(frame, mac, driver_mac);
-    !is_for_parent
 }
 
 #[cfg(test)]
@@ -143,27 +136,29 @@ mod tests {
             [|mac| arp_reply(mac, &[]), |mac| arp_reply(mac, &[0x81, 0, 0, 7]), advertisement];
         for build in builders {
             let mut frame = build(OLD);
-            translate(&mut frame, OLD, NEW);
+            translate(&mut frame, [OLD, NEW]);
             assert_eq!(frame, build(NEW));
+            translate(&mut frame, [OLD, NEW]);
+            assert_eq!(frame, build(OLD));
             for length in 0..frame.len() {
-                translate(&mut build(OLD)[..length], OLD, NEW);
+                translate(&mut build(OLD)[..length], [OLD, NEW]);
             }
         }
     }
 
     #[test]
-    fn a_clone_receives_its_own_frames_and_not_its_parent_s() {
-        let to = |mac: Mac| [&[0; VNET_HEADER_SIZE][..], &mac, &PEER, &[8, 0]].concat();
-        let mut own = to(NEW);
-        assert!(translate_received(&mut own, NEW, OLD) && own == to(OLD));
-        assert!(translate_received(&mut to([0xff; 6]), NEW, OLD));
-        assert!(!translate_received(&mut to(OLD), NEW, OLD));
+    fn a_clone_talks_with_its_parent_and_does_not_take_the_parent_s_frames_for_its_own() {
+        let between = |to: Mac, from: Mac| [&[0; VNET_HEADER_SIZE][..], &to, &from, &[8, 0]].concat();
+        for (mut frame, seen) in [(between(NEW, OLD), between(OLD, NEW)), (between(OLD, PEER), between(NEW, PEER))] {
+            translate(&mut frame, [OLD, NEW]);
+            assert_eq!(frame, seen);
+        }
     }
 
     #[test]
     fn the_payload_of_other_frames_is_left_alone() {
         let mut ipv4 = frame(OLD, &[], [8, 0], &OLD.repeat(10));
-        translate(&mut ipv4, OLD, NEW);
+        translate(&mut ipv4, [OLD, NEW]);
         assert_eq!(ipv4, frame(NEW, &[], [8, 0], &OLD.repeat(10)));
     }
 }

@@ -149,10 +149,8 @@ impl Net {
         // Sets `num_buffers`, the header's last field, which the tap leaves alone.
         self.buffer[VNET_HEADER_SIZE - 2..VNET_HEADER_SIZE].copy_from_slice(&1_u16.to_le_bytes());
         let frame = &mut self.buffer[..size.min(MAX_FRAME_SIZE)];
-        if self.driver_mac != self.mac
-            && !mac_translation::translate_received(frame, self.mac, self.driver_mac)
-        {
-            return Ok(0);
+        if self.driver_mac != self.mac {
+            mac_translation::translate(frame, [self.driver_mac, self.mac]);
         }
         if let Some(nat) = &self.nat {
             nat.translate(frame);
@@ -174,7 +172,7 @@ impl Net {
             if mac_translation::source(frame) == Some(&self.mac) {
                 self.driver_mac = self.mac;
             }
-            mac_translation::translate(frame, self.driver_mac, self.mac);
+            mac_translation::translate(frame, [self.driver_mac, self.mac]);
         }
         let ethernet = frame.get(VNET_HEADER_SIZE..).unwrap_or_default();
         if !self.mmds.as_mut().is_some_and(|mmds| mmds.intercept(ethernet)) {

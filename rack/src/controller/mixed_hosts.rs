@@ -44,7 +44,7 @@ impl MixedRack {
     }
 
     fn join(&mut self, brick: &str, session: &str, resources: &Value, cpu: &Value) {
-        let registration = json!({ "place": { "rack": "1", "tray": "1" }, "offer": resources, "cpu": cpu, "identity": "i", "session": session });
+        let registration = json!({ "place": { "rack": "1", "tray": "1" }, "offer": resources, "cpu": cpu, "identity": "i", "version": "1", "session": session });
         let record = json!({ "registration": registration, "mode": "active" });
         self.rack.records.bricks.put(name(brick), from_value(record).unwrap());
         self.run(1);

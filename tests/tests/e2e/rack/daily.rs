@@ -60,7 +60,7 @@ fn a_vm_is_paused_stopped_and_resized_and_keeps_its_own_disk() -> TestResult {
         assert_refused(rack.run("resize a 64M"), &["fixed size", "stop it", "--max-memory"]);
         assert_refused(rack.run("resize a --cpus 2"), &["stop it first"]);
         for replicas in [3, 1] {
-            rack.run(&format!("resize a --replicas {replicas} --cache {}M", 10 + replicas))?;
+            rack.run(&format!("resize a --replicas {replicas} --cache {0}M --max-cache {0}M", 10 + replicas))?;
             rack.wait_for_vm("a", |vm| {
                 let held: usize = vm.holdings.iter().map(|holding| holding.segments).sum();
                 (held, vm.current_cache_mib) == (replicas, 10 + replicas)

@@ -56,7 +56,7 @@ fn debian_s_kernel_is_created_reached_grown_migrated_and_stopped_through_the_con
         let total = guest.shell("md5sum -c /tmp/sum >/dev/null && ping -c 1 -W 60 10.0.0.1 >/dev/null && awk '/MemTotal/ { print $2 }' /proc/meminfo")?;
         assert!(total.parse::<usize>()? > 440 << 10, "{total}");
         assert_eq!(rack.run("stop web")?, "web has stopped\n");
-        guest.expect("power button pressed")?;
+        guest.expect("Power down")?;
         assert!(!sh("ip link")?.contains("bvm"));
         Ok(())
     })
