@@ -1,13 +1,15 @@
 //! A backup file: a checkpoint that needs no brick. It is a stored format.
 //!
 //! The file is a tar archive. Its first entry is `backup.json`, a [`Manifest`]. Then come a snapshot's
-//! `state` and `memory`, and `diskN.qcow2` for each writable disk.
+//! `state` and `memory`, and `diskN.qcow2` for each writable disk. The last is `SHA256SUMS`, as
+//! `sha256sum` writes it, of all those but `memory`, whose checksums are in `state`.
 
 use std::fs::{self, File};
-use std::io::{self, BufWriter, Read, Write};
+use std::io::{self, BufRead, BufReader, BufWriter, Read, Write};
 use std::net::Ipv4Addr;
 use std::path::Path;
 
+use ring::digest::{Context, SHA256};
 use serde::{Deserialize, Serialize};
 use tar::{Archive, Builder, EntryType, Header};
 
@@ -16,6 +18,7 @@ use crate::messages::SavedSize;
 
 const VERSION: u32 = 1;
 const MANIFEST_FILE: &str = "backup.json";
+const CHECKSUMS_FILE: &str = "SHA256SUMS";
 /// The most bytes that are read to find the manifest.
 const MAX_HEAD_SIZE: u64 = 128 << 10;
 
@@ -56,34 +59,77 @@ impl Manifest {
     }
 }
 
+/// Returns the names that the files of a backup may have, in their order.
+fn file_names() -> impl Iterator<Item = String> {
+    let disks = (0..10).map(|index| format!("disk{index}.qcow2"));
+    ["state", "memory"].map(String::from).into_iter().chain(disks)
+}
+
+/// Returns the line of `SHA256SUMS` for the file `name`, which has these `contents`.
+fn checksum_line(name: &str, contents: impl Read) -> io::Result<String> {
+    let (mut reader, mut hash) =
+        (BufReader::with_capacity(1 << 20, contents), Context::new(&SHA256));
+    while let chunk @ [_, ..] = reader.fill_buf()? {
+        hash.update(chunk);
+        let length = chunk.len();
+        reader.consume(length);
+    }
+    Ok(format!("{}  {name}\n", crate::os::to_hex(hash.finish().as_ref())))
+}
+
+/// Returns the lines of `SHA256SUMS` for the files in `folder`.
+fn checksums(folder: &Path) -> io::Result<String> {
+    let names = file_names().filter(|name| name != "memory" && folder.join(name).exists());
+    names.map(|name| checksum_line(&name, File::open(folder.join(&name))?)).collect()
+}
+
 /// Writes a backup of the JSON `manifest`, and of the files of an exported checkpoint in `folder`.
 pub fn pack(manifest: &str, folder: &Path, output: impl Write) -> io::Result<()> {
-    let (mut archive, mut header) = (Builder::new(BufWriter::new(output)), Header::new_gnu());
-    header.set_size(manifest.len() as u64);
-    header.set_mode(0o600);
-    archive.append_data(&mut header, MANIFEST_FILE, manifest.as_bytes())?;
+    let append_text = |archive: &mut Builder<_>, name, text: &str| {
+        let mut header = Header::new_gnu();
+        header.set_size(text.len() as u64);
+        header.set_mode(0o600);
+        archive.append_data(&mut header, name, text.as_bytes())
+    };
+    let mut archive = Builder::new(BufWriter::new(output));
+    append_text(&mut archive, MANIFEST_FILE, manifest)?;
     for entry in fs::read_dir(folder)? {
         let entry = entry?;
         archive.append_file(entry.file_name(), &mut File::open(entry.path())?)?;
     }
+    let sums = checksum_line(MANIFEST_FILE, manifest.as_bytes())? + &checksums(folder)?;
+    append_text(&mut archive, CHECKSUMS_FILE, &sums)?;
     archive.into_inner()?.flush()
 }
 
-/// Writes the snapshot and the disks of a `backup` to `folder`.
+/// Writes the snapshot and the disks of a `backup` to `folder`, and fails unless they are as they were packed.
 pub fn unpack(backup: impl Read, folder: &Path) -> io::Result<()> {
-    let disks = (0..10).map(|index| format!("disk{index}.qcow2"));
-    let names = Vec::from_iter(disks.chain(["state".into(), "memory".into()]));
-    let mut archive = Archive::new(backup);
+    let (mut archive, mut found, mut recorded) = (Archive::new(backup), String::new(), None);
     archive.set_preserve_mtime(false);
     archive.set_mask(0o077);
-    for entry in archive.entries()?.skip(1) {
+    let cut_short = || io::Error::other("it is cut short");
+    for entry in archive.entries()? {
         let mut entry = entry?;
         let is_file =
             matches!(entry.header().entry_type(), EntryType::Regular | EntryType::GNUSparse);
-        let name = names.iter().find(|name| is_file && name.as_bytes() == &*entry.path_bytes());
-        let name = name.ok_or_else(|| io::Error::other("it holds a file that no backup has"))?;
-        entry.unpack(folder.join(name))?;
-        File::open(folder.join(name))?.sync_all()?;
+        match String::from_utf8_lossy(&entry.path_bytes()).into_owned() {
+            name if name == MANIFEST_FILE => found = checksum_line(&name, entry)?,
+            name if name == CHECKSUMS_FILE => {
+                recorded = Some(io::read_to_string(entry.take(4096))?)
+            }
+            name if is_file && file_names().any(|known| known == name) => {
+                // Only an error of the host has a kind of its own.
+                let unpacked = entry.unpack(folder.join(&name));
+                unpacked.map_err(|error| {
+                    if error.kind() == io::ErrorKind::Other { cut_short() } else { error }
+                })?;
+                File::open(folder.join(name))?.sync_all()?;
+            }
+            _ => return Err(io::Error::other("it holds a file that no backup has")),
+        }
+    }
+    if recorded.ok_or_else(cut_short)? != found + &checksums(folder)? {
+        return Err(io::Error::other("it is damaged: its files do not match their checksums"));
     }
     Ok(())
 }
@@ -120,6 +166,22 @@ mod tests {
         assert!(
             unpack(&later[..], folder.path()).unwrap_err().to_string().contains("no backup has")
         );
-        assert!(unpack(&FIXTURE[..1538], folder.path()).is_err());
+    }
+
+    #[test]
+    fn a_backup_that_is_cut_short_or_has_a_changed_byte_is_refused() {
+        let find =
+            |text: &[u8]| FIXTURE.windows(text.len()).position(|bytes| bytes == text).unwrap();
+        let error = |bytes: &[u8]| {
+            unpack(bytes, tempfile::tempdir().unwrap().path()).unwrap_err().to_string()
+        };
+        for length in [find(b"files") + 2, find(b"disk0.qcow2"), find(b"SHA256SUMS")] {
+            assert_eq!(error(&FIXTURE[..length]), "it is cut short");
+        }
+        for text in [&b"files"[..], b"web"] {
+            let mut changed = FIXTURE.to_vec();
+            changed[find(text)] ^= 1;
+            assert!(error(&changed).contains("damaged"));
+        }
     }
 }

@@ -73,11 +73,14 @@ impl WaitOption {
         if self.no_wait {
             return Ok(());
         }
-        let mut last = None;
+        let (start, mut last) = (std::time::Instant::now(), None);
         loop {
             match check()? {
                 Progress::Done(message) => return print_line(message),
-                Progress::Pending(Some(reason)) if last.as_ref() != Some(&reason) => {
+                // A reason that passes at once is not worth a line.
+                Progress::Pending(Some(reason))
+                    if last.as_ref() != Some(&reason) && start.elapsed().as_secs() >= 2 =>
+                {
                     log::info!("waiting: {}", last.insert(reason).replace(char::is_control, " "));
                 }
                 Progress::Pending(_) => {}

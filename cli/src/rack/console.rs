@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use clap::{Args, Subcommand};
-use rack::{Client, Name};
+use rack::{Client, Name, VmState, VmView};
 
 use super::client::ClientCommand;
 use crate::signals::StopSignals;
@@ -69,10 +69,27 @@ fn relay_keys(client: &Client, name: &Name, mut keys: impl Read) -> Result<()> {
 }
 
 fn relay_output(client: &Client, name: &Name, mut from: u64, events: &Sender<Event>) -> Result<()> {
+    let mut is_paused = false;
     loop {
         let output;
         (output, from) = client.read_console(name, from, POLL_TIME)?;
-        events.send(if output.is_empty() { Event::Silence } else { Event::Output(output) })?;
+        if !output.is_empty() {
+            events.send(Event::Output(output))?;
+            continue;
+        }
+        let state = client.get::<VmView>(&format!("/v1/vms/{name}"))?.state;
+        let was_paused = std::mem::replace(&mut is_paused, state == VmState::Paused);
+        match state {
+            VmState::Stopped | VmState::Failed => {
+                log::info!("{name} has stopped");
+                return Ok(());
+            }
+            VmState::Paused if !was_paused => {
+                log::info!("{name} is paused, and gets its input when it resumes")
+            }
+            _ => {}
+        }
+        events.send(Event::Silence)?;
     }
 }
 

@@ -37,6 +37,8 @@ fn create_disk(
     let (mut size, mut backing) = (size_mib.map(|mib| (mib as u64) << 20), None);
     if let Some((base, format)) = base {
         let disk = Disk::open(base, format, true, Duration::ZERO)?;
+        disk.lock()?;
+        ensure!(disk.size() > 0, "the image {base:?} is empty");
         ensure!(
             *size.get_or_insert(disk.size()) >= disk.size(),
             "the disk must be at least as large as its image, which has {} MiB",

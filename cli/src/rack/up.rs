@@ -116,7 +116,7 @@ impl Arguments {
             "The dashboard is at {url}/, and its token is in {}.\n{}Kernels and disks go under {}. In another terminal, try:\n\n  \
              export BRICKVM_CONTROLLER={url} BRICKVM_TOKEN_FILE={}\n  \
              brickvm rack create demo --kernel shared/probe.elf --memory 512M --cache 64M --cmdline 'fill;churn 256 2000000000 0'\n\n\
-             Ctrl-C ends the rack and its VMs.",
+             Ctrl-C ends the rack, its VMs and its checkpoints.",
             token.display(),
             network.as_ref().map_or(String::new(), |network| network.describe() + "\n"),
             images.display(),

@@ -94,7 +94,8 @@ impl LocalNetwork {
             }
             other => other,
         };
-        let network = network.context("cannot create the VMs' network; pass --no-network")?;
+        let network =
+            network.context("cannot create the VMs' network, which --no-network leaves out")?;
         fs::write(&file, network.number.to_string())
             .with_context(|| format!("cannot write {file:?}"))?;
         Ok(network)
@@ -110,7 +111,9 @@ impl LocalNetwork {
                 return Ok(Self { number, is_in_own_namespace, _bridge: bridge, _claim: claim });
             }
         }
-        Err(io::Error::other("its subnet in 10.77.0.0/16 is in use"))
+        Err(io::Error::other(
+            "its subnet in 10.77.0.0/16 is in use, perhaps because this rack runs already",
+        ))
     }
 
     pub(super) fn bridge(&self) -> Name {

@@ -71,7 +71,9 @@ fn translate_discovery(packet: &mut [u8], has_checksum: bool, pair: [Mac; 2]) ->
     let (_, mut offset) =
         *DISCOVERY_OPTIONS.iter().find(|(kind, _)| message.first() == Some(kind))?;
     while let Some(&[kind, units @ 1..=u8::MAX]) = message.get(offset..offset + 2) {
-        if ADDRESS_OPTIONS.contains(&kind) && let Some([old, new]) = swap(message, offset + 2, pair) && has_checksum
+        if ADDRESS_OPTIONS.contains(&kind)
+            && let Some([old, new]) = swap(message, offset + 2, pair)
+            && has_checksum
         {
             let checksum = message[ICMPV6_CHECKSUM..].first_chunk_mut()?;
             *checksum = update_checksum(*checksum, old, new);
@@ -148,8 +150,11 @@ mod tests {
 
     #[test]
     fn a_clone_talks_with_its_parent_and_does_not_take_the_parent_s_frames_for_its_own() {
-        let between = |to: Mac, from: Mac| [&[0; VNET_HEADER_SIZE][..], &to, &from, &[8, 0]].concat();
-        for (mut frame, seen) in [(between(NEW, OLD), between(OLD, NEW)), (between(OLD, PEER), between(NEW, PEER))] {
+        let between =
+            |to: Mac, from: Mac| [&[0; VNET_HEADER_SIZE][..], &to, &from, &[8, 0]].concat();
+        for (mut frame, seen) in
+            [(between(NEW, OLD), between(OLD, NEW)), (between(OLD, PEER), between(NEW, PEER))]
+        {
             translate(&mut frame, [OLD, NEW]);
             assert_eq!(frame, seen);
         }

@@ -46,6 +46,7 @@ impl Rack {
         if caller.role != Role::Admin && spec.networks.iter().any(|nic| nic.mac.is_some()) {
             return Err(RequestError::Forbidden("only an admin may choose a MAC address".into()));
         }
+        self.check_images(&spec)?;
         let bridges = &self.project(&spec.project())?.bridges;
         let default = self.records.networks.iter().find(|(_, network)| network.default);
         if let Some((bridge, _)) = default.filter(|_| spec.networks.is_empty() && !spec.no_network)
@@ -59,6 +60,21 @@ impl Rack {
         }
         let home = self.records.head.new_home(None);
         self.admit(Vm::new(spec, home, Origin::FirstBoot))
+    }
+
+    /// Refuses a file that would be both one VM's writable disk and the image under another's own. A file
+    /// lock keeps those apart only while both run.
+    fn check_images(&self, spec: &VmSpec) -> Result<()> {
+        for other in self.records.vms.values().map(|vm| &vm.spec).chain([spec]) {
+            let Some(path) = spec.image_written_by(other).or(other.image_written_by(spec)) else {
+                continue;
+            };
+            let name = if other.project == spec.project { &other.name } else { "another VM" };
+            return Err(RequestError::Conflict(format!(
+                "{path:?} cannot be both written to and an image, and {name} has it as the other; copy it"
+            )));
+        }
+        Ok(())
     }
 
     /// Refuses a second writer of an NBD export, which has no lock that other hosts would see.

@@ -15,7 +15,7 @@ use crate::backup::Manifest;
 use crate::messages::{Home, Origin, SavedSize, Source, Template, Work};
 use crate::placement::{Placement, Shortage};
 use crate::spec::check_path;
-use crate::{Name, Restart, Role, TokenSpec, VmSpec};
+use crate::{CheckpointState, CheckpointView, Name, Restart, Role, TokenSpec, VmSpec};
 
 /// A new VM that starts from a saved one.
 #[derive(Clone, Deserialize, ToSchema)]
@@ -269,7 +269,9 @@ impl Rack {
         let checkpoint = checkpoint.ok_or(Shortage::Checkpoint("that is gone".into()))?;
         let (held, mut shares) = (self.copies(checkpoint), Vec::new());
         if held.values().sum::<usize>() < checkpoint.size.segments {
-            return Err(Shortage::Checkpoint("too few of those answer".into()));
+            let are_heard = checkpoint.grants.keys().all(|brick| self.report(brick).is_some());
+            let cause = if are_heard { "those have lost it" } else { "too few of those answer" };
+            return Err(Shortage::Checkpoint(cause.into()));
         }
         for (brick, count) in &held {
             let index = self
@@ -301,6 +303,14 @@ impl Rack {
         let Checkpoint { id, home, spec, size, addresses, .. } =
             self.complete_checkpoint(caller, name)?.clone();
         check_backup_path(caller, &file, false, &spec.project())?;
+        if let CheckpointView { state: CheckpointState::Unavailable, cause, .. } =
+            self.describe_checkpoint(caller, name)?
+        {
+            return Err(RequestError::Conflict(format!(
+                "{name} is unavailable: {}",
+                cause.unwrap_or_default()
+            )));
+        }
         let manifest = Manifest::new(spec.for_copy(spec.name.clone()), size, addresses).into();
         self.request_job(Work::Export { home, id, file, manifest }, spec.project())
     }

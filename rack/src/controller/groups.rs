@@ -343,8 +343,14 @@ impl Rack {
                 Some(format!("its balancer does not run on {host}: {cause}"))
             }
             _ if count(MemberState::Unhealthy) > 0 => Some(format!(
-                "{} of its members fail their health check",
-                count(MemberState::Unhealthy)
+                "{} of its members fail their health check, {} port {}, and are being replaced",
+                count(MemberState::Unhealthy),
+                group
+                    .spec
+                    .health_check
+                    .as_ref()
+                    .map_or("a connection to".into(), |path| format!("GET {path} on")),
+                group.spec.port
             )),
             _ => failure
                 .filter(|_| count(MemberState::Healthy) < group.size)

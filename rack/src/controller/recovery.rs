@@ -109,8 +109,10 @@ impl Rack {
             self.soft_state(vm).fenced_at = None;
             return if is_awaited { Err(None) } else { Ok(()) };
         };
+        let is_silent = self.is_silent(host);
         let unconfirmed = |detail: &str| {
-            Err(Some(format!("{host} has not said that it has stopped the VM, and {detail}")))
+            Err(is_silent
+                .then(|| format!("{host} has not said that it has stopped the VM, and {detail}")))
         };
         if vm.spec.writes_to_disks() {
             return unconfirmed("may write to its disks; if it is off, declare it dead");

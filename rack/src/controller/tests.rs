@@ -362,8 +362,7 @@ fn run_random_scenario(seed: u64, has_failures: bool, protect: bool) -> Outcome 
 #[test]
 fn late_reports_new_leaders_and_failed_migrations_cost_no_vm() {
     for seed in 0..40 {
-        let Outcome { moves, restarts, .. } =
-            run_random_scenario(seed, false, seed % 2 == 0);
+        let Outcome { moves, restarts, .. } = run_random_scenario(seed, false, seed % 2 == 0);
         assert!(moves > 0 && restarts == 0, "seed {seed}");
     }
 }
@@ -456,12 +455,18 @@ fn load_fixture(json: &str) -> BTreeMap<String, String> {
 
 #[test]
 fn a_version_2_store_loads_completely() {
-    let (mut rack, web) = (new_leader(&load_fixture(include_str!("../../fixtures/v2.json"))), "web".parse().unwrap());
-    let Vm { spec, run: Some(run), home: Some(_), .. } = &rack.records.vms[&web] else { panic!("it runs") };
+    let (mut rack, web) =
+        (new_leader(&load_fixture(include_str!("../../fixtures/v2.json"))), "web".parse().unwrap());
+    let Vm { spec, run: Some(run), home: Some(_), .. } = &rack.records.vms[&web] else {
+        panic!("it runs")
+    };
     assert!(run.is_paused && run.can_be_taken_over() && spec.disks[0].private);
     assert_eq!(spec.user_data.as_deref(), Some("#cloud-config\nhostname: x\n"));
     let [group] = &rack.describe_groups(&admin())[..] else { panic!("there is one group") };
-    assert_eq!((group.members.len(), group.spec.connections, group.host.as_deref()), (1, Some(5), Some("c1")));
+    assert_eq!(
+        (group.members.len(), group.spec.connections, group.host.as_deref()),
+        (1, Some(5), Some("c1"))
+    );
     assert_eq!((rack.describe_networks()[0].used, rack.records.jobs.len()), (3, 1));
     assert_eq!(rack.describe_checkpoints(&admin())[0].holdings[0].segments, 1);
     assert!(rack.read_console(&admin(), &web, 0).unwrap().bytes.starts_with(b"probe ready"));

@@ -221,6 +221,14 @@ impl VmSpec {
         self.disks.iter().any(|disk| !disk.read_only)
     }
 
+    /// Returns the image under one of the VM's private disks, if `writer` has that file as a writable disk.
+    pub(crate) fn image_written_by(&self, writer: &Self) -> Option<&Path> {
+        let mut images = self.disks.iter().filter(|disk| disk.private).filter_map(DiskSpec::named);
+        images.find(|image| {
+            writer.disks.iter().any(|disk| disk.writes_to_path() && disk.path == *image)
+        })
+    }
+
     /// Returns the canonical names of the NBD exports that the VM writes to.
     pub(crate) fn written_exports(&self) -> impl Iterator<Item = String> {
         let written = self.disks.iter().filter(|disk| disk.writes_to_path());

@@ -17,8 +17,7 @@ use crate::linux::assert_log_is_clean;
 
 /// These two services cannot start on a read-only root, and a login would wait for the first. A
 /// checkpoint can keep the lab's one CPU from the guest for longer than its watchdog allows by default.
-const BOOT_ARGS: &str =
-    "console=ttyS0 quiet watchdog_thresh=60 systemd.mask=systemd-logind.service systemd.mask=redis-server.service";
+const BOOT_ARGS: &str = "console=ttyS0 quiet watchdog_thresh=60 systemd.mask=systemd-logind.service systemd.mask=redis-server.service";
 /// Answers each line as Redis answers `INCR`.
 const SHELL_COUNTER: &str =
     "nc -l -p 6379 -e sh -c 'n=0; while read line; do n=$((n+1)); echo :$n; done' &";

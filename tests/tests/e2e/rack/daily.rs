@@ -14,7 +14,7 @@ fn a_console_and_its_history_follow_a_vm_through_migrations_reboots_and_leaders(
     in_sandbox(|testbed| {
         let mut rack = start_rack(testbed, 2, "")?;
         rack.run(&format!("create a {IDLE_PROBE}"))?;
-        let (_process, mut console) = rack.console("a")?;
+        let (mut process, mut console) = rack.console("a")?;
         let marks = ["first", "second", "third", "fourth"];
         for (mark, command) in
             marks.into_iter().zip(["migrate", "reboot --force", "migrate", "show"])
@@ -28,6 +28,7 @@ fn a_console_and_its_history_follow_a_vm_through_migrations_reboots_and_leaders(
         assert!(marks.map(|mark| log.find(mark)).is_sorted(), "{log}");
 
         rack.run("stop --force a")?;
+        assert!(process.wait()?.success() && process.log().contains("a has stopped"));
         assert_refused(rack.run("console a </dev/null"), &["a is not running"]);
         rack.restart("controller1")?;
         eventually("the log is back", || {
@@ -60,7 +61,10 @@ fn a_vm_is_paused_stopped_and_resized_and_keeps_its_own_disk() -> TestResult {
         assert_refused(rack.run("resize a 64M"), &["fixed size", "stop it", "--max-memory"]);
         assert_refused(rack.run("resize a --cpus 2"), &["stop it first"]);
         for replicas in [3, 1] {
-            rack.run(&format!("resize a --replicas {replicas} --cache {0}M --max-cache {0}M", 10 + replicas))?;
+            rack.run(&format!(
+                "resize a --replicas {replicas} --cache {0}M --max-cache {0}M",
+                10 + replicas
+            ))?;
             rack.wait_for_vm("a", |vm| {
                 let held: usize = vm.holdings.iter().map(|holding| holding.segments).sum();
                 (held, vm.current_cache_mib) == (replicas, 10 + replicas)
@@ -74,6 +78,10 @@ fn a_vm_is_paused_stopped_and_resized_and_keeps_its_own_disk() -> TestResult {
             vm.cause.as_ref().is_some_and(|cause| cause.contains("--force"))
         })?;
         assert_eq!(rack.run("stop --force a")?, "a has stopped\n");
+        assert_refused(
+            rack.run(&format!("create c {IDLE_PROBE} --disk shared/base")),
+            &["an image", "copy it"],
+        );
         rack.run("resize a --cpus 2")?;
         rack.run("start a")?;
         let vmm = rest::Client::new(rack.vmm_folder(&rack.vm("a")?)?.join("api"));

@@ -96,7 +96,8 @@ fn a_group_follows_a_load_that_rises_and_falls_and_fails_no_request() -> TestRes
         })?;
         let events = rack.run("events")?;
         println!("{} requests\n{events}", served.load(Relaxed));
-        let boots = events.lines().filter(|line| line.contains(" site-") && line.contains(" runs on "));
+        let boots =
+            events.lines().filter(|line| line.contains(" site-") && line.contains(" runs on "));
         assert_eq!(boots.count(), 3, "the group has flapped");
 
         let sick = wait_for_members(&rack, 1)?.members[0].name.clone();

@@ -74,11 +74,12 @@ fn clones_and_restored_backups_have_the_checkpoint_s_memory_and_disk_and_then_th
         rack.run("project set default --bridge guests")?;
         let backup = fs::read(rack.folder.join("images/default/backup"))?;
         fs::write(rack.folder.join("images/default/cut"), &backup[..backup.len() / 2])?;
-        assert_refused(rack.run("restore default/cut a"), &["backup"]);
+        assert_refused(rack.run("restore default/cut a"), &["cut short"]);
         assert_refused(rack.run("restore shared/probe a"), &["not a backup"]);
         sh(&format!(
             r#"cd {}; mkdir parts; tar -xf images/default/backup -C parts; cd parts
-            sed -i 's/"disks":\[[^]]*]/"disks":[]/' backup.json; tar -cf ../images/default/edited backup.json state memory disk0.qcow2"#,
+            sed -i 's/"disks":\[[^]]*]/"disks":[]/' backup.json; sha256sum backup.json state disk0.qcow2 >SHA256SUMS
+            tar -cf ../images/default/edited backup.json state memory disk0.qcow2 SHA256SUMS"#,
             rack.folder.display()
         ))?;
         assert_refused(
