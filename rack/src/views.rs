@@ -1,4 +1,6 @@
 //! The bodies of API replies: the state of a rack's objects, and the entries of logs.
+//!
+//! A field that is added has a default, so that a client can talk to the older controller during an upgrade.
 
 use std::net::{IpAddr, Ipv4Addr};
 
@@ -87,19 +89,24 @@ pub struct VmView {
     /// The mean time that recent page faults have spent in the pager, in microseconds.
     pub fault_us: f64,
     /// The recent share of the time in which the guest has waited for its memory.
+    #[serde(default)]
     pub stall_percent: f64,
     /// An estimate of the memory that the guest has used in the last five seconds.
+    #[serde(default)]
     pub working_set_mib: usize,
     /// The cache's present size, from `cache_mib` to `max_cache_mib`.
+    #[serde(default)]
     pub current_cache_mib: usize,
     /// The addresses that the guest has been seen to use, or else those that the rack has given it.
     #[schema(value_type = Vec<String>)]
+    #[serde(default)]
     pub addresses: Vec<IpAddr>,
     /// The version of the VM's VMM. It changes when the VM migrates or boots on an upgraded host.
     pub vmm_version: Option<String>,
     /// The age of a protected VM's newest checkpoint, if it has one.
     pub checkpoint_age_ms: Option<f64>,
     /// The number of times that the VM has been lost, and has resumed from its protection.
+    #[serde(default)]
     pub take_overs: u64,
     /// How the VM's last migration has failed, as in "could not move to c2: ...", for ten minutes or until another succeeds.
     pub failed_move: Option<String>,
@@ -291,6 +298,7 @@ pub struct BrickView {
     /// The brick's availability.
     pub state: BrickState,
     /// Whether the brick sends heartbeats. One that is `dead` and does so can be activated.
+    #[serde(default)]
     pub heard: bool,
     /// The version of the brick's program, as of its last heartbeat.
     pub version: Option<String>,

@@ -13,7 +13,7 @@ use super::records::{Checkpoint, CheckpointStage, Member, Run, Vm};
 use super::state::{NOT_CREATED, Rack};
 use crate::backup::Manifest;
 use crate::messages::{Home, Origin, SavedSize, Source, Template, Work};
-use crate::placement::{Placement, Shortage};
+use crate::placement::{Placement, Position, Shortage};
 use crate::spec::check_path;
 use crate::{CheckpointState, CheckpointView, Name, Restart, Role, TokenSpec, VmSpec};
 
@@ -290,7 +290,27 @@ impl Rack {
         }
         let positions =
             Vec::from_iter(held.keys().filter_map(|brick| self.allocations.position(brick)));
-        Ok(Placement { host: self.choose_host(vm, &positions, |_| true)?, shares })
+        Ok(Placement { host: self.choose_host_apart(vm, &positions)?, shares })
+    }
+
+    /// Chooses a clone's host. That of a group's member has as few others as can be, so that the group
+    /// outlives a host.
+    fn choose_host_apart(
+        &self,
+        vm: &Vm,
+        positions: &[Position],
+    ) -> std::result::Result<usize, Shortage> {
+        let group = vm.member.as_ref().and_then(|member| self.records.groups.get(&member.group));
+        let runs = group
+            .into_iter()
+            .flat_map(|group| self.members(group))
+            .filter_map(|other| other.run.as_ref());
+        let mut members = vec![0; self.allocations.hosts.len()];
+        runs.filter_map(|run| self.allocations.index(&run.vmm.host))
+            .for_each(|host| members[host] += 1);
+        let most = members.iter().copied().max().unwrap_or(0);
+        let with_at_most = |limit| self.choose_host(vm, positions, |host| members[host] <= limit);
+        (0..most).find_map(|limit| with_at_most(limit).ok()).map_or_else(|| with_at_most(most), Ok)
     }
 
     /// Starts a job that writes the checkpoint `name` to a new `file`. Returns the job's number.

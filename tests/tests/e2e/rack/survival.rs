@@ -4,7 +4,7 @@ use std::fs;
 use std::time::Instant;
 
 use nix::sys::signal::Signal;
-use rack::{BrickState, CheckpointState, CheckpointView, VmState};
+use rack::{BrickState, CheckpointState, CheckpointView, GroupView, VmState};
 use tests::{
     TestRack, TestResult, assert_refused, eventually, in_sandbox_as_root, running_vm_id, sh, size,
 };
@@ -118,6 +118,45 @@ fn a_checkpoint_counts_against_its_quota_and_is_drained_and_repaired() -> TestRe
     })
 }
 
+/// The probe has no network stack, so `rack::services` shows a group that serves.
+#[test]
+fn a_group_spreads_its_members_replaces_those_that_do_not_answer_and_outlives_its_balancer_s_host()
+-> TestResult {
+    in_sandbox_as_root(|testbed| {
+        sh("ip link add guests up type bridge; ip addr add 10.0.0.1/24 dev guests")?;
+        let mut rack = start_rack(testbed, 2, "--bridge guests")?;
+        rack.run("network set guests --first 10.0.0.2 --last 10.0.0.99 --default")?;
+        rack.run(&format!("create a {IDLE_PROBE} --replicas 1"))?;
+        rack.run("checkpoint create a saved").and(rack.run("delete a"))?;
+        rack.run(
+            "group create site --checkpoint saved --port 80 --health-check /ok --min 2 --no-wait",
+        )?;
+        assert_refused(rack.run("checkpoint delete saved"), &["site"]);
+        eventually("each host has a member", || {
+            let hosts = Vec::from_iter(rack.vms()?.into_iter().filter_map(|vm| vm.host));
+            Ok(matches!(&hosts[..], [first, second] if first != second))
+        })?;
+        let first = rack.vms()?[0].spec.name.clone();
+        eventually("the cause is shown", || {
+            Ok(rack.run("group show site")?.contains("GET /ok on port 80"))
+        })?;
+        eventually("a member is replaced", || Ok(rack.vm(&first).is_err()))?;
+
+        let answers = |rack: &TestRack| {
+            rack.curl("--max-time 2 http://10.0.0.2/").is_ok_and(|page| page.contains("503"))
+        };
+        assert!(answers(&rack));
+        let host =
+            rack.admin()?.get::<GroupView>("/v1/groups/site")?.host.ok_or("it has no balancer")?;
+        rack.signal_host(&host, Signal::SIGKILL)?;
+        eventually("another host has the address", || Ok(answers(&rack)))?;
+        rack.restart(&host)?;
+        rack.run("group delete site").and(rack.run("checkpoint delete saved"))?;
+        wait_until_empty(&rack)?;
+        eventually("no link is left", || Ok(sh("ip link show master guests")?.is_empty()))
+    })
+}
+
 /// Waits until the protected VM `name` has a checkpoint that was begun after this call.
 fn wait_for_checkpoint(rack: &TestRack, name: &str) -> TestResult {
     let vmm = rest::Client::new(rack.vmm_folder(&rack.vm(name)?)?.join("api"));
@@ -136,7 +175,9 @@ fn a_protected_vm_resumes_on_another_host_when_its_own_dies_or_freezes() -> Test
         let mut rack = TestRack::new(testbed)?;
         rack.start_controller("127.0.0.1", "")?;
         start_trays(&mut rack, 3, "")?;
-        fs::write(rack.folder.join("images/disk"), [0; 1 << 20])?;
+        // The time of a take-over is printed, which grows with the data on the disk.
+        let disk_mib = std::env::var("BRICKVM_DISK_MIB").map_or(Ok(1), |text| text.parse())?;
+        fs::write(rack.folder.join("images/disk"), vec![1; disk_mib << 20])?;
         rack.run(&format!("create a {IDLE_PROBE} --disk disk --protect"))?;
         for round in 1..=size(2, 10) {
             mark(&rack, "a", round)?;
