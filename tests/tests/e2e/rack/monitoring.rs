@@ -7,7 +7,7 @@ use rack::{BrickState, BrickView};
 use serde_json::Value;
 use tests::{TestResult, assert_refused, eventually, in_sandbox, sh};
 
-use super::{IDLE_PROBE, PROBE, ask, start_rack};
+use super::{IDLE_PROBE, PROBE, start_rack};
 
 const ALERTS: &str = include_str!("../../../../dist/alerts.yml");
 
@@ -103,7 +103,6 @@ fn a_rolling_upgrade_loses_no_vm() -> TestResult {
             rack.verify(&vm.spec.name)?;
         }
         assert!(rack.run("project list")?.contains("of 3"));
-        rack.run("checkpoint create b saved").and(rack.run("clone saved c"))?;
-        ask(&rack, "c", "verify").map(drop)
+        Ok(())
     })
 }

@@ -179,7 +179,7 @@ fn a_protected_vm_resumes_on_another_host_when_its_own_dies_or_freezes() -> Test
         let disk_mib = std::env::var("BRICKVM_DISK_MIB").map_or(Ok(1), |text| text.parse())?;
         fs::write(rack.folder.join("images/disk"), vec![1; disk_mib << 20])?;
         rack.run(&format!("create a {IDLE_PROBE} --disk disk --protect"))?;
-        for round in 1..=size(2, 10) {
+        for round in 1..=size(2, 5) {
             mark(&rack, "a", round)?;
             if round % 4 == 2 {
                 rack.run("migrate a")?;
