@@ -62,7 +62,7 @@ impl Browser {
         })
     }
 
-    /// Runs a WebDriver `command` in this session.
+    /// Sends the browser a WebDriver `command`.
     pub(super) fn call(&self, command: &str, body: Value) -> TestResult<Value> {
         post(&format!("{}/{command}", self.url), &body)
     }
