@@ -239,8 +239,8 @@ fn images_that_would_be_misread_are_refused_and_left_as_they_are() {
     let folder = Folder::new();
     folder.run(
         "make() { name=$1; shift; qemu-img create -q -f qcow2 \"$@\" $name 4M; }
-         make luks.qcow2 --object secret,id=s,data=x -o encrypt.format=luks,encrypt.key-secret=s,encrypt.iter-time=10
-         make on-luks.qcow2 -u -F qcow2 -b luks.qcow2
+         make aes.qcow2 --object secret,id=s,data=x -o encrypt.format=aes,encrypt.key-secret=s
+         make on-aes.qcow2 -u -F qcow2 -b aes.qcow2
          make zstd.qcow2 -o compression_type=zstd
          make extended.qcow2 -o extended_l2=on
          make split.qcow2 -o data_file=data
@@ -252,8 +252,8 @@ fn images_that_would_be_misread_are_refused_and_left_as_they_are() {
          md5sum * >.sums",
     );
     for (name, cause) in [
-        ("luks.qcow2", "it is encrypted"),
-        ("on-luks.qcow2", "luks.qcow2\" is encrypted"),
+        ("aes.qcow2", "it is encrypted"),
+        ("on-aes.qcow2", "aes.qcow2\" is encrypted"),
         ("zstd.qcow2", "zstd"),
         ("extended.qcow2", "extended L2"),
         ("split.qcow2", "external data file"),
