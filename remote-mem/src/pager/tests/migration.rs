@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::io::{self, Read};
 use std::net::Shutdown;
+use std::ops::Range;
 use std::os::unix::net::UnixStream;
 use std::sync::atomic::AtomicBool;
 
@@ -170,6 +171,7 @@ fn only_extents_are_written_before_the_log_starts_and_only_those_in_use_are_hot(
     for page in (0..pages).rev().skip(1).step_by(512) {
         write(&region, page, 1);
     }
+    wait_until_filled(&pager, 0..3);
     pager.configure(PagerSettings { prefetch: false, ..settings }).unwrap();
     write(&region, 5000, 1);
 
@@ -188,11 +190,16 @@ fn with_dirty_extent(bricks: &[Brick]) -> (Arc<Region>, Pager) {
     let (region, pager) = start_pager_on(lease, 32 << 20, 32 << 20, Uffd::open().unwrap());
     pager.configure(PagerSettings { max_dirty: usize::MAX, ..pager.settings() }).unwrap();
     (0..2).for_each(|page| write(&region, page, 1));
-    // The extent can be used a moment before the table has it as resident.
-    eventually("the extent is filled", || {
-        pager.cache.state.lock().table.is_filled_whole(Extent(0))
-    });
+    wait_until_filled(&pager, 0..1);
     (region, pager)
+}
+
+/// Waits until the table has `extents` as resident, which is a moment after they can be used.
+fn wait_until_filled(pager: &Pager, extents: Range<u32>) {
+    eventually("the extents are filled", || {
+        let table = &pager.cache.state.lock().table;
+        extents.clone().all(|index| table.is_filled_whole(Extent(index)))
+    });
 }
 
 #[test]
