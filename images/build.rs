@@ -28,7 +28,30 @@ fn compile(source: &str, name: &str, flags: &[&str]) {
     assert!(status.success(), "{source} does not compile");
 }
 
+/// Compiles `source` from `guest/` with the guest library, to the static program `OUT_DIR/<name>.elf`.
+fn compile_c(source: &str, name: &str) {
+    let output =
+        Path::new(&env::var_os("OUT_DIR").expect("cargo sets it")).join(format!("{name}.elf"));
+    let status = Command::new("cc")
+        .args(["-O2", "-static", "-s", "-Wall", "-Wextra", "-Wshadow", "-Wl,--gc-sections"])
+        .args(
+            env::var_os("RUSTC_WORKSPACE_WRAPPER")
+                .map(|_| ["-Werror", "-fanalyzer"])
+                .into_iter()
+                .flatten(),
+        )
+        .args([source, "brickvm-shared.c", "-o"])
+        .arg(output)
+        .current_dir("../guest")
+        .status()
+        .expect("cc can be run");
+    assert!(status.success(), "{source} does not compile");
+}
+
 fn main() {
+    println!("cargo::rerun-if-changed=../guest");
+    compile_c("command.c", "brickvm-shared");
+    compile_c("queue.c", "queue");
     println!("cargo::rerun-if-changed=probe");
     println!("cargo::rerun-if-changed=programs");
     let freestanding = [

@@ -5,7 +5,7 @@
 //!
 //! | Module | Job |
 //! |---|---|
-//! | `apps`, `boot`, `cache`, `checkpoint`, `elastic`, `faults`, `idle`, `migrate`, `rack`, `scan`, `sizing` | One [`Benchmark`] each, with its options |
+//! | `apps`, `boot`, `cache`, `checkpoint`, `elastic`, `faults`, `idle`, `migrate`, `rack`, `scan`, `shared`, `sizing` | One [`Benchmark`] each, with its options |
 //! | `limits` | The ranges of the options, and parsers that enforce them |
 //! | `link` | The options that choose a transport or a running brick, and guests that use them |
 //! | `floor` | The floors for pages and for extents, and the guests that run on them |
@@ -32,6 +32,7 @@ mod plot;
 mod qemu;
 mod rack;
 mod scan;
+mod shared;
 mod sizing;
 mod sys;
 
@@ -58,6 +59,8 @@ pub enum Benchmark {
     Migrate(migrate::Arguments),
     /// Measure checkpoints and clones, against QEMU's save and restore
     Checkpoint(checkpoint::Arguments),
+    /// Measure scans, locks and functions on shared segments, against paged RAM and the guest itself
+    Shared(shared::Arguments),
     /// Measure a halted guest's CPU use and migration blackout, by guest size
     Idle(idle::Arguments),
     /// Simulate how closely an elastic VM follows its demand, and measure discards against fetches
@@ -86,6 +89,7 @@ impl Benchmark {
             Self::Scan(arguments) => arguments.run(),
             Self::Migrate(arguments) => arguments.run(),
             Self::Checkpoint(arguments) => arguments.run(),
+            Self::Shared(arguments) => arguments.run(),
             Self::Idle(arguments) => arguments.run(),
             Self::Elastic(arguments) => arguments.run(),
             Self::Sizing(arguments) => arguments.run(),
@@ -101,6 +105,7 @@ impl Benchmark {
             Self::Scan(arguments) => arguments.validate(),
             Self::Migrate(arguments) => arguments.validate(),
             Self::Checkpoint(arguments) => arguments.validate(),
+            Self::Shared(arguments) => arguments.validate(),
             Self::Idle(arguments) => arguments.validate(),
             Self::Sizing(arguments) => arguments.validate(),
             Self::Boot(_) | Self::Cache(_) | Self::Elastic(_) | Self::Rack(_) => Ok(()),
@@ -116,6 +121,7 @@ impl Benchmark {
             Self::Scan(arguments) => &arguments.output,
             Self::Migrate(arguments) => &arguments.output,
             Self::Checkpoint(arguments) => &arguments.output,
+            Self::Shared(arguments) => &arguments.output,
             Self::Idle(arguments) => &arguments.output,
             Self::Elastic(arguments) => &arguments.output,
             Self::Sizing(arguments) => &arguments.output,

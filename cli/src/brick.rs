@@ -10,7 +10,10 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use clap::{Args, Subcommand};
 use net::{Endpoint, Listener, Tls};
-use remote_mem::{Brick, BrickClient, BrickHandover, BrickSettings, LeaseId, Shaping};
+use remote_mem::compute::worker::{self, Limits};
+use remote_mem::{
+    Brick, BrickClient, BrickHandover, BrickSettings, ComputeSettings, LeaseId, Shaping,
+};
 use serde_json::json;
 use text::{table, units};
 use vm_types::SEGMENT_MIB;
@@ -49,6 +52,15 @@ pub(crate) struct Arguments {
     /// Limit each connection to this bandwidth, such as 500M (bytes a second) or 10Gbit
     #[arg(long, value_name = "RATE", value_parser = units::parse_rate)]
     bandwidth: Option<NonZeroU64>,
+    /// Run functions over shared segments, for whoever has their keys. It needs brickvm-compute, beside this program
+    #[arg(long)]
+    compute: bool,
+    /// The CPU time that one function may use
+    #[arg(long, value_name = "TIME", default_value = "10s", requires = "compute", value_parser = units::parse_timeout)]
+    compute_time: Duration,
+    /// The memory that one WebAssembly module may use
+    #[arg(long, value_name = "SIZE", default_value = "64M", requires = "compute", value_parser = units::parse_mib)]
+    compute_memory: usize,
     /// Free an orphan's segments after this time. A VM that is only cut off then loses its memory
     #[arg(long, value_name = "TIME", value_parser = units::parse_timeout)]
     reclaim_after: Option<Duration>,
@@ -71,7 +83,7 @@ pub(crate) struct Arguments {
 
 #[derive(Subcommand)]
 enum Command {
-    /// List a brick's leases and checkpoints, and show which are orphans
+    /// List a brick's leases, checkpoints and shared segments, and show which are orphans
     List {
         #[command(flatten)]
         brick: Target,
@@ -83,7 +95,7 @@ enum Command {
     Reclaim {
         #[command(flatten)]
         brick: Target,
-        /// The leases, as `list` names them, or checkpoints whose files are lost
+        /// The leases, as `list` names them, or checkpoints and shared segments whose files are lost
         #[arg(required_unless_present = "all")]
         leases: Vec<LeaseId>,
         /// Reclaim every orphan
@@ -149,7 +161,20 @@ impl Arguments {
         }
     }
 
-    fn settings(&self) -> BrickSettings {
+    /// Returns the settings for `--compute`. Fails if its program is missing.
+    fn compute_settings(&self) -> Result<ComputeSettings> {
+        let program = std::env::current_exe()?.with_file_name(worker::PROGRAM);
+        ensure!(
+            program.is_file(),
+            "--compute needs {program:?}; `cargo build --release` makes it, and the package has it"
+        );
+        Ok(ComputeSettings::new(
+            program,
+            Limits { time: self.compute_time, memory: self.compute_memory << 20 },
+        ))
+    }
+
+    fn settings(&self) -> Result<BrickSettings> {
         let mut settings = BrickSettings::new(self.capacity.unwrap_or_default() << 20);
         settings.timeout = self.timeout;
         settings.memory_file = self.memory_file.clone();
@@ -157,7 +182,8 @@ impl Arguments {
         settings.rdma = self.rdma.settings();
         settings.shaping.latency = self.latency.unwrap_or_default();
         settings.shaping.bandwidth = self.bandwidth;
-        settings
+        settings.compute = self.compute.then(|| self.compute_settings()).transpose()?;
+        Ok(settings)
     }
 
     /// Starts the brick, and returns it with the listener for its metrics and its TLS settings. The
@@ -168,7 +194,7 @@ impl Arguments {
         predecessor: Option<&BrickHandover>,
     ) -> Result<(Arc<Brick>, Option<Listener>, Option<Tls>)> {
         let tls = self.tls.load()?;
-        let mut settings = self.settings();
+        let mut settings = self.settings()?;
         let membership = self.joining.membership("memory", tls.as_ref(), self.insecure)?;
         settings.needs_grants = membership.is_some();
         let mut listeners = Vec::new();
@@ -200,7 +226,7 @@ impl Arguments {
         if brick_lifecycle::is_trial()? {
             let tls = self.tls.load()?;
             self.joining.membership("memory", tls.as_ref(), self.insecure)?;
-            return Ok(self.settings().check_capacity()?);
+            return Ok(self.settings()?.check_capacity()?);
         }
         let requests = brick_lifecycle::watch_signals()?;
         let (brick, metrics, tls) = match BrickHandover::inherited()? {
@@ -254,7 +280,12 @@ fn list(brick: &BrickClient, as_json: bool) -> Result<()> {
             fields["id"] = checkpoint.id.to_string().into();
             fields
         });
-        let all = json!({ "capacity_mib": capacity_mib, "free_mib": free_mib, "stopping": status.stopping, "leases": leases.collect::<Vec<_>>(), "checkpoints": checkpoints.collect::<Vec<_>>(), "sealed_bytes": status.sealed_bytes });
+        let shared = status.shared.iter().map(|replica| {
+            let mut fields = json!(replica);
+            fields["id"] = replica.id.to_string().into();
+            fields
+        });
+        let all = json!({ "capacity_mib": capacity_mib, "free_mib": free_mib, "stopping": status.stopping, "leases": leases.collect::<Vec<_>>(), "checkpoints": checkpoints.collect::<Vec<_>>(), "sealed_bytes": status.sealed_bytes, "shared": shared.collect::<Vec<_>>() });
         return Ok(writeln!(io::stdout(), "{all:#}")?);
     }
     writeln!(io::stdout(), "{free_mib} MiB of {capacity_mib} MiB are free")?;
@@ -276,6 +307,25 @@ fn list(brick: &BrickClient, as_json: bool) -> Result<()> {
     table::print(&["LEASE", "NAME", "SEGMENTS", "IN USE", "OWNER"], rows)?;
     if status.sealed_bytes > 0 {
         crate::checkpoint::print_list(&status)?;
+    }
+    let rows = status.shared.iter().map(|replica| {
+        let role = if replica.is_primary {
+            "primary"
+        } else if replica.is_complete {
+            "backup"
+        } else {
+            "incomplete"
+        };
+        [
+            replica.id.to_string(),
+            replica.name.clone(),
+            units::format_bytes(replica.size),
+            role.into(),
+            replica.attached.to_string(),
+        ]
+    });
+    if !status.shared.is_empty() {
+        table::print(&["SHARED", "NAME", "SIZE", "REPLICA", "ATTACHED"], rows)?;
     }
     Ok(())
 }

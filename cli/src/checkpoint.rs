@@ -7,6 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use clap::{Args, Subcommand};
 use net::Endpoint;
+use remote_mem::LeaseSettings;
 use rest::Client;
 use serde_json::json;
 use text::{table, units};
@@ -80,20 +81,28 @@ enum Command {
 }
 
 #[derive(Args)]
-struct Socket {
+pub(crate) struct Socket {
     /// The VMM's REST socket
     #[arg(long, value_name = "PATH")]
-    api_sock: Option<PathBuf>,
+    pub(crate) api_sock: Option<PathBuf>,
 }
 
 /// How to reach bricks.
 #[derive(Args)]
-struct Connection {
+pub(crate) struct Connection {
     /// Give up on a silent brick after this time
     #[arg(long, value_name = "TIME", default_value = "10s", value_parser = units::parse_timeout)]
     timeout: Duration,
     #[command(flatten)]
     tls: TlsOption,
+}
+
+impl Connection {
+    pub(crate) fn lease_settings(&self) -> Result<LeaseSettings> {
+        let mut settings = LeaseSettings::default();
+        (settings.timeout, settings.tls) = (self.timeout, self.tls.load()?);
+        Ok(settings)
+    }
 }
 
 /// A checkpoint's file.

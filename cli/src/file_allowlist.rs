@@ -2,6 +2,7 @@
 //! others, so Landlock confines it to these by default.
 
 use std::fs::{self, File};
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{self, Path};
 
 use api::qemu::Chardev;
@@ -19,7 +20,7 @@ const MAX_CONFIG_FILE: u64 = 2 << 20;
 pub(crate) struct FileAllowlist(AllowedPaths);
 
 impl FileAllowlist {
-    /// Lists the kernel or the firmware, the disks and the vsock of `config`.
+    /// Lists the kernel or the firmware, the disks, the shared memory and the vsock of `config`.
     pub(crate) fn from_config(config: &VmConfig) -> Self {
         let mut files = Self::default();
         files.0.readable.extend(config.boot_files().cloned());
@@ -33,6 +34,17 @@ impl FileAllowlist {
         }
         for drive in config.drives.iter().filter(|drive| !drive.vhost_user) {
             files.add_disk(&drive.path, drive.format, drive.read_only);
+        }
+        for memory in &config.shared_memory {
+            match memory.size_mib {
+                // QEMU's arguments may name a plain file, which is mapped, and is made if it is missing.
+                Some(_) if !memory.read_only && vmm::SharedFile::read(&memory.path).is_err() => {
+                    let _ =
+                        File::options().write(true).create_new(true).mode(0o600).open(&memory.path);
+                    files.0.writable.push(memory.path.clone());
+                }
+                _ => files.0.readable.push(memory.path.clone()),
+            }
         }
         if let Some(vsock) = &config.vsock {
             files.add_vsock(&vsock.path);
@@ -56,6 +68,8 @@ impl FileAllowlist {
             let format = serde_json::from_value(drive["format"].clone()).ok();
             files.add_disk(Path::new(path), format, drive["is_read_only"] == true);
         }
+        let shared = config["shared-memory"].as_array().into_iter().flatten();
+        files.0.readable.extend(shared.filter_map(|memory| Some(memory["path"].as_str()?.into())));
         let outputs = [
             path_at("logger", "log_path"),
             path_at("metrics", "metrics_path"),

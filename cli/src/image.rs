@@ -1,13 +1,14 @@
 //! `brickvm image`, which copies one of the built-in guests into a folder.
 
-use std::fs;
+use std::fs::{self, File};
 use std::io::{self, Write};
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use clap::{Args, ValueEnum};
-use images::{DebianGuest, Probe, SmallGuest};
+use images::{DebianGuest, Probe, SHARED_TOOLS, SmallGuest};
 
 #[derive(Clone, Copy, ValueEnum)]
 enum Guest {
@@ -19,6 +20,8 @@ enum Guest {
     Debian,
     /// A cloud image of Debian 12, for `brickvm run --cloud-init`
     Cloud,
+    /// No guest, but what one needs for shared segments: a command, a library and examples
+    SharedTools,
 }
 
 #[derive(Args)]
@@ -34,6 +37,17 @@ impl Arguments {
             .with_context(|| format!("cannot make {:?}", self.folder))?;
         match self.guest {
             Guest::Probe => self.create_file("kernel", |to| Ok(fs::write(to, Probe::ELF)?)),
+            Guest::SharedTools => SHARED_TOOLS.into_iter().try_for_each(|(name, contents)| {
+                let mode = if name.contains('.') { 0o644 } else { 0o755 };
+                self.create_file(name, |to| {
+                    Ok(File::options()
+                        .write(true)
+                        .create_new(true)
+                        .mode(mode)
+                        .open(to)?
+                        .write_all(contents)?)
+                })
+            }),
             Guest::Small => {
                 let guest = SmallGuest::get()?;
                 self.copy_boot_files(&guest.bzimage, &guest.initrd)

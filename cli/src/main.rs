@@ -12,6 +12,7 @@
 //! | `brick_lifecycle` | Stops or restarts a brick without losing memory |
 //! | `status`, `top`, `migrate`, `resize`, `control` | Clients of a VMM's REST API |
 //! | `checkpoint` | Takes checkpoints, and works on their files |
+//! | `shared` | Creates shared segments, and works on their files |
 //! | `rack` | A rack's daemons, and the clients of its API |
 //! | `certificates` | Manages a rack's certificates, and defines `--tls` |
 //! | `doctor`, `demo`, `image`, `lab`, `cpu_baseline`, `manual` | The commands of those names |
@@ -46,6 +47,7 @@ mod remote_memory;
 mod resize;
 mod run;
 mod security;
+mod shared;
 mod signals;
 mod stall_watchdog;
 mod status;
@@ -112,6 +114,8 @@ enum Command {
     Restore(WithSocket<control::Restore>),
     /// Freeze a running VM on its bricks, to clone it or to take it over later
     Checkpoint(checkpoint::Arguments),
+    /// Create memory that VMs share, read and write it, and compute beside it
+    Shared(shared::Arguments),
     /// Move the VM at --api-sock to another VMM
     Migrate(WithSocket<migrate::Arguments>),
     /// Decide which side runs the VM, when the migration at --api-sock is in doubt
@@ -128,7 +132,7 @@ enum Command {
     Doctor(certificates::TlsOption),
     /// Boot Debian's kernel on a brick, fill its memory, move it, and check it
     Demo,
-    /// Measure boots, faults, the cache, migrations, checkpoints, elastic sizing and placement
+    /// Measure boots, faults, the cache, migrations, checkpoints, shared memory, elastic sizing and placement
     #[command(subcommand)]
     Bench(bench::Benchmark),
     /// Put a guest's kernel, initrd and disk in a folder
@@ -171,6 +175,7 @@ fn dispatch(Arguments { api_sock, firecracker, command }: Arguments) -> Result<E
         Some(Command::Snapshot(snapshot)) => snapshot.options.run(&client(snapshot.api_sock))?,
         Some(Command::Restore(restore)) => restore.options.run(&client(restore.api_sock))?,
         Some(Command::Checkpoint(checkpoint)) => checkpoint.run(client)?,
+        Some(Command::Shared(shared)) => shared.run(client)?,
         Some(Command::Migrate(migrate)) => migrate.options.run(client(migrate.api_sock))?,
         Some(Command::Resolve(resolve)) => resolve.options.run(&client(resolve.api_sock))?,
         Some(Command::Resize(resize)) => resize.options.run(&client(resize.api_sock))?,

@@ -10,7 +10,10 @@ use clap::Args;
 use disk_path::DiskFormat;
 use text::units;
 use vm_types::SEGMENT_MIB;
-use vmm::{BootSource, CpuFeatures, Drive, Elastic, LoadAs, NetworkInterface, OnReboot, VmConfig};
+use vmm::{
+    BootSource, CpuFeatures, Drive, Elastic, LoadAs, NetworkInterface, OnReboot, SharedMemory,
+    VmConfig,
+};
 
 use crate::cpu_baseline;
 use crate::file_allowlist::FileAllowlist;
@@ -20,11 +23,12 @@ use crate::overrides::OverrideOptions;
 use crate::remote_memory::RemoteMemoryOptions;
 
 /// The options that describe a VM, which a checkpoint does by itself.
-const FIXED_BY_CHECKPOINT: [&str; 18] = [
+const FIXED_BY_CHECKPOINT: [&str; 19] = [
     "kernel",
     "initrd",
     "cmdline",
     "disk",
+    "shared",
     "cloud_init",
     "cpus",
     "cpu_baseline",
@@ -67,6 +71,9 @@ pub(crate) struct Arguments {
     /// A network card: `user` for networking that needs no privileges, or a tap with ,queues=N after it if need be. Their ids are net0, net1, ...
     #[arg(long, value_name = "user|TAP", value_parser = parse_net)]
     net: Vec<NetworkInterface>,
+    /// A shared segment's file, with ,readonly ,id=NAME ,access=paged|direct or ,cache=SIZE after it if need be. Its id is the file's name without the extension
+    #[arg(long, value_name = "FILE", value_parser = crate::shared::parse_attachment)]
+    shared: Vec<SharedMemory>,
     /// The number of vCPUs
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..=32))]
     cpus: u32,
@@ -219,6 +226,7 @@ impl Arguments {
         config.vcpus = self.cpus;
         config.memory_mib = self.memory.unwrap_or_default();
         config.entropy = true;
+        config.shared_memory.clone_from(&self.shared);
         config.resizing.elastic = self.max_memory.map(Elastic::new);
         config.cpu_baseline = self.cpu_baseline.clone();
         config.on_reboot = if self.no_reboot { OnReboot::Exit } else { OnReboot::Restart };

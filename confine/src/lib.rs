@@ -11,6 +11,7 @@
 //! | `filesystem` | Restricts access to files with Landlock |
 //! | `jail` | Changes to a private root and an unprivileged user |
 //! | `preopened` | Keeps files open that the sandbox may put out of reach |
+//! | `priority` | Leaves a process only the CPU time that is idle |
 //! | `passed` | Keeps the descriptors that another process has opened for this one |
 
 mod error;
@@ -18,6 +19,7 @@ mod filesystem;
 mod jail;
 mod passed;
 mod preopened;
+mod priority;
 mod seccomp;
 mod syscalls;
 #[cfg(test)]
@@ -28,5 +30,6 @@ pub use filesystem::{AllowedPaths, has_landlock, restrict_files};
 pub use jail::jail;
 pub use passed::{passed, receive_with_descriptors, register_passed, take_inherited, take_passed};
 pub use preopened::open;
+pub use priority::use_idle_time_only;
 pub use seccomp::{ViolationAction, restrict_syscalls};
 pub use syscalls::Role;

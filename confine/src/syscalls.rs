@@ -17,6 +17,8 @@ pub enum Role {
     Device,
     /// A thread that serves userfaultfd page faults.
     FaultHandler,
+    /// The process in which a brick runs a function. It compiles code, and opens nothing.
+    Function,
 }
 
 /// Allows `call` if the low 32 bits of its argument at `index`, masked with `mask`, equal `value`.
@@ -163,7 +165,7 @@ impl Role {
             );
             conditional.extend([FIONBIO, FIONREAD, BLKGETSIZE64, BLKSSZGET].map(ioctl_request));
         }
-        if self != Self::Monitor {
+        if !matches!(self, Self::Monitor | Self::Function) {
             conditional.extend(
                 [SYS_mmap, SYS_mprotect].map(|call| masked_eq(call, MMAP_PROT, PROT_EXEC, 0)),
             );
@@ -196,12 +198,17 @@ impl Role {
             }
             Self::Device => conditional.extend(devices),
             Self::FaultHandler => conditional.extend(paging),
+            Self::Function => {
+                unconditional.extend([SYS_mmap, SYS_mprotect]);
+                // With `F_SETOWN`, it could send a signal to its brick.
+                unconditional.retain(|call| *call != SYS_fcntl);
+            }
         }
         // A filter cannot see the flags of `clone3`, and libc falls back to `clone`. The allocator
         // opens files to learn about the host, and does without if it cannot.
         let unimplemented: &[_] = match self {
             Self::Monitor | Self::Client => &[SYS_clone3],
-            Self::Device | Self::FaultHandler => &[SYS_clone3, SYS_openat],
+            Self::Device | Self::FaultHandler | Self::Function => &[SYS_clone3, SYS_openat],
         };
         Allowlist { unconditional, conditional, unimplemented }
     }

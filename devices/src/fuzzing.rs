@@ -185,6 +185,37 @@ pub fn legacy_devices(data: &[u8]) {
     );
 }
 
+/// A back end whose reply to each command is that command's input.
+#[derive(Default)]
+struct Echo(parking_lot::Mutex<Option<crate::ChannelReply>>);
+
+impl crate::IvshmemBackend for Echo {
+    fn describe(&self) -> (u64, u64) {
+        (1 << 20, 0)
+    }
+
+    fn map(&self, _: Option<u64>) {}
+
+    fn start(&self, _: u8, crate::ChannelRequest { code, id, input, .. }: crate::ChannelRequest) {
+        *self.0.lock() =
+            (code > 0).then(|| crate::ChannelReply { status: 0, value: id, output: input.into() });
+    }
+
+    fn reply(&self, _: u8, _: std::time::Duration) -> Option<crate::ChannelReply> {
+        self.0.lock().clone()
+    }
+}
+
+/// Accesses the PCI bus, and the registers of an ivshmem device on it.
+pub fn ivshmem(data: &[u8]) {
+    let pin = IntxLines::new(Arc::new(NullChipset)).pin(1);
+    let device =
+        Arc::new(crate::Ivshmem::new("a", Arc::new(Echo::default()), 0xc000_0000, 1 << 32, pin));
+    let bus = PciBus::new(HostBridge::Generic);
+    bus.insert(1, device.clone());
+    access_registers(&[(&*device, crate::Ivshmem::SIZE), (&bus, 8)], &guest_memory(), data);
+}
+
 trait Registers: BusDevice + Device {}
 
 impl<T: BusDevice + Device> Registers for T {}
@@ -234,6 +265,7 @@ fn access_registers(devices: &[(&dyn Registers, u32)], memory: &Memory, data: &[
 #[cfg(test)]
 fuzz_support::replay!(
     firmware_devices,
+    ivshmem,
     legacy_devices,
     mmds,
     nbd_client,

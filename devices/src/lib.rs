@@ -10,6 +10,7 @@
 //! | `legacy` | The serial port, the i8042, the real-time clock, ACPI's registers, fw_cfg and flash |
 //! | `pci` | The PCI bus and its bridges, configuration space, interrupts and hot-plug |
 //! | `virtio` | Virtqueues, the PCI and MMIO transports, vhost, and each type of virtio device |
+//! | `ivshmem` | Shared memory on PCI, with channels for locks and doorbells |
 //! | `mmds` | The metadata service that a NIC can answer for |
 //! | `rate_limiter` | Token buckets |
 //! | `host` | Disks, taps and sockets on the host, with all of the crate's `unsafe` code |
@@ -49,6 +50,7 @@ mod dirty_bitmap;
 #[cfg(any(test, feature = "fuzzing"))]
 pub mod fuzzing;
 mod host;
+mod ivshmem;
 mod legacy;
 mod lifecycle;
 mod mmds;
@@ -65,6 +67,7 @@ pub use bus::{Bus, BusDevice};
 pub use chipset::{Chipset, PowerRequest};
 pub use dirty_bitmap::DirtyBitmap;
 pub use host::{Backup, Clusters, Disk, HostError, NetLink, VsockListener};
+pub use ivshmem::{ChannelReply, ChannelRequest, Ivshmem, IvshmemBackend};
 pub use legacy::{
     AcpiPm, AcpiTimer, Console, Flash, FlashWindow, FwCfg, I8042, ResetControl, ResetPort, Rtc,
     Serial,

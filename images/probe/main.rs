@@ -12,6 +12,7 @@
 //! | `pages` | The pages under test, and what each must hold |
 //! | `pattern`, `workloads` | Access patterns, and the timed commands that use the pages |
 //! | `stamps` | Writes and checks memory at any address |
+//! | `shared` | Uses a shared segment |
 //! | `apps` | The benchmark programs |
 
 #![no_std]
@@ -37,6 +38,7 @@ mod pci;
 mod port;
 mod power;
 mod serial;
+mod shared;
 mod spin_lock;
 mod stamps;
 mod tsc;
@@ -50,6 +52,7 @@ use apps::App;
 use boot_info::BootInfo;
 use pages::Pages;
 use pattern::Pattern;
+use shared::Segment;
 use workloads::{Churn, Sweep, Totals};
 
 core::arch::global_asm!(include_str!("boot.s"), options(att_syntax));
@@ -180,6 +183,10 @@ impl Probe {
                 virtio::garble(seed, rounds);
                 println!("ok 0");
             }
+            "shared" => {
+                let (first, second) = execute_shared(&Segment::find(), args);
+                println!("ok {first} {second}");
+            }
             "cycle" => println!("\nok {}", stamps::cycle(args.usize())),
             "halt" => {
                 println!("halting");
@@ -192,6 +199,19 @@ impl Probe {
             "reboot" => power::reboot(),
             _ => println!("unknown command: {command}"),
         }
+    }
+}
+
+/// Runs the command that follows `shared`, and returns the two numbers of its reply.
+fn execute_shared(segment: &Segment, mut args: Arguments) -> (u64, u64) {
+    match args.word() {
+        "command" => segment.command(args.u64(), args.u64(), args.u64()),
+        "count" => segment.count(args.u64()),
+        "release" => (0, segment.release(args.usize(), args.usize())),
+        "call" => segment.call(args.word(), args.word()),
+        "sum" => (0, segment.sum()),
+        "search" => (0, segment.search(args.word())),
+        _ => (segment.address as u64, segment.size() as u64),
     }
 }
 

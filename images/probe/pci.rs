@@ -15,6 +15,7 @@ const SLOT_SHIFT: u32 = 11;
 const VENDOR_AND_DEVICE_ID: u32 = 0x00;
 const COMMAND: u32 = 0x04;
 const BAR0: u32 = 0x10;
+const BAR2: u32 = 0x18;
 
 const COMMAND_MEMORY: u32 = 1 << 1;
 const COMMAND_BUS_MASTER: u32 = 1 << 2;
@@ -46,6 +47,11 @@ pub fn device_id(slot: u32) -> u16 {
 /// Returns the address that the VMM has assigned to the device's first BAR, which is below 4 GiB.
 pub fn bar0(slot: u32) -> usize {
     (read(slot, BAR0) & !BAR_FLAGS) as usize
+}
+
+/// Returns the address of the device's third BAR, which has 64 bits.
+pub fn bar2(slot: u32) -> usize {
+    (read(slot, BAR2 + 4) as usize) << 32 | (read(slot, BAR2) & !BAR_FLAGS) as usize
 }
 
 /// Lets the device respond to accesses to its BARs, and access RAM.

@@ -9,6 +9,21 @@ use crate::{Result, cache, initramfs};
 const VSOCK_ELF: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/vsock.elf"));
 const HOG_ELF: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/hog.elf"));
 
+const SHARED_ELF: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/brickvm-shared.elf"));
+const QUEUE_ELF: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/queue.elf"));
+
+/// The names and the contents of what a guest needs for shared segments: a static command, the library, and
+/// examples.
+pub const SHARED_TOOLS: [(&str, &[u8]); 7] = [
+    ("brickvm-shared", SHARED_ELF),
+    ("queue", QUEUE_ELF),
+    ("brickvm-shared.h", include_bytes!("../../guest/brickvm-shared.h")),
+    ("brickvm-shared.c", include_bytes!("../../guest/brickvm-shared.c")),
+    ("queue.c", include_bytes!("../../guest/queue.c")),
+    ("sum.wat", include_bytes!("../../guest/functions/sum.wat")),
+    ("search.wat", include_bytes!("../../guest/functions/search.wat")),
+];
+
 const BOOT_DISK_SCRIPT: &str = include_str!("boot-disk.sh");
 
 /// The kernel modules that the small guest loads.
@@ -22,6 +37,7 @@ const SMALL_GUEST_MODULES: &[&str] = &[
     "virtio_mmio",
     "vmw_vsock_virtio_transport",
     "virtiofs",
+    "uio_pci_generic",
     "button",
     "evdev",
     "efivarfs",
@@ -38,7 +54,7 @@ pub struct SmallGuest {
     pub bzimage: PathBuf,
     /// The uncompressed kernel, which has a PVH entry point and boots faster.
     pub vmlinux: PathBuf,
-    /// The initramfs, with busybox, the virtio drivers, `/hog` and `/vsock`.
+    /// The initramfs, with busybox, the virtio drivers, `/hog`, `/vsock`, `/brickvm-shared` and `/queue`.
     pub initrd: PathBuf,
 }
 
@@ -68,7 +84,12 @@ impl SmallGuest {
             "small-guest",
             &kernel,
             SMALL_GUEST_MODULES,
-            &[("hog", HOG_ELF), ("vsock", VSOCK_ELF)],
+            &[
+                ("hog", HOG_ELF),
+                ("vsock", VSOCK_ELF),
+                ("brickvm-shared", SHARED_ELF),
+                ("queue", QUEUE_ELF),
+            ],
             init,
         )?;
         Ok(Self { bzimage, vmlinux: elf.join("vmlinux"), initrd })

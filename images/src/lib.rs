@@ -33,10 +33,10 @@ mod tool;
 
 pub use app::{App, key_value_lru_misses};
 pub use console::{Console, ConsoleError};
-pub use guests::{DebianGuest, SmallGuest, cloud_image};
+pub use guests::{DebianGuest, SHARED_TOOLS, SmallGuest, cloud_image};
 pub use lab::{Lab, LabInput, LabKernel};
 pub use pattern::{AccessSequence, Pattern};
-pub use probe::{MemRequest, MemResponse, Probe, Sweep, Totals};
+pub use probe::{MemRequest, MemResponse, Probe, SharedCode, Sweep, Totals};
 
 /// A failure to build an image, or to run the lab.
 #[derive(Debug, thiserror::Error)]

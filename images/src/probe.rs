@@ -68,6 +68,16 @@ pub enum MemResponse {
     Error,
 }
 
+/// A command for a shared segment's device. Each discriminant is its code.
+#[derive(Clone, Copy, Debug)]
+#[allow(missing_docs, reason = "the guest library's header describes them")]
+pub enum SharedCode {
+    Sync = 1,
+    LockShared,
+    LockExclusive,
+    Unlock,
+}
+
 /// Sends commands to a probe guest over its console.
 ///
 /// A probe that finds a corrupt page prints `WRONG` and powers off, so the command fails with a
@@ -256,6 +266,54 @@ impl Probe<'_> {
     pub fn scan(&mut self, address: u64, pages: u64) -> Result<(u64, u64)> {
         let [checksum, cycles] = self.execute(&format!("scan {address} {pages}"))?;
         Ok((checksum, cycles))
+    }
+
+    /// Maps the first shared segment, and returns its address and its size.
+    pub fn shared_memory(&mut self) -> Result<(u64, u64)> {
+        self.execute("shared").map(Into::into)
+    }
+
+    /// Runs one command on the shared segment, for the lock with this `id`. Returns its status.
+    pub fn shared_command(&mut self, code: SharedCode, id: u16) -> Result<u64> {
+        self.execute(&format!("shared command {} {id}", code as u8)).map(|[status, _]| status)
+    }
+
+    /// Starts to add 1 to the shared segment's first word under a lock, so many `times`.
+    pub fn begin_count(&mut self, times: u64) -> Result<()> {
+        self.0.send(&format!("shared count {times}"))
+    }
+
+    /// Waits for [`Self::begin_count`]. Returns how often another VM had the lock in between, and the cycles
+    /// from the first such time to the last.
+    pub fn wait_for_count(&mut self) -> Result<(u64, u64)> {
+        self.read_reply().map(|(_, numbers)| numbers.into())
+    }
+
+    /// Changes one of the shared segment's first `pages` and publishes it, so many `times`. Returns the cycles
+    /// of the releases.
+    pub fn release(&mut self, times: u64, pages: u64) -> Result<u64> {
+        self.execute(&format!("shared release {times} {pages}")).map(|[_, cycles]| cycles)
+    }
+
+    /// Has the brick run a built-in function over the shared segment, and returns its value.
+    pub fn call(&mut self, function: &str, argument: &str) -> Result<u64> {
+        let command = format!("shared call {function} {argument}");
+        match self.execute(&command)? {
+            [0, value] => Ok(value),
+            [status, _] => {
+                Err(ConsoleError::Unexpected { command, answer: format!("status {status}") })
+            }
+        }
+    }
+
+    /// Adds the shared segment's words in the guest.
+    pub fn sum_shared(&mut self) -> Result<u64> {
+        self.execute("shared sum").map(|[_, sum]| sum)
+    }
+
+    /// Returns the offset of the shared segment's first word that is the 8 bytes of `needle`.
+    pub fn search_shared(&mut self, needle: &str) -> Result<u64> {
+        self.execute(&format!("shared search {needle}")).map(|[_, offset]| offset)
     }
 
     /// Fuzzes the virtio devices with random requests and register writes, one device in each of

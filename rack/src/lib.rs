@@ -52,15 +52,15 @@ pub use memory_brick::lend;
 pub use placement::Strategy;
 pub use service::Controller;
 pub use spec::{
-    DiskSpec, GroupChange, GroupSpec, Name, Network, NetworkSpec, Project, Resize, Restart, Role,
-    TokenSpec, VmSpec,
+    AttachmentSpec, DiskSpec, GroupChange, GroupSpec, Name, Network, NetworkSpec, Project, Resize,
+    Restart, Role, SharedSpec, TokenSpec, VmSpec,
 };
 pub use store::StoreUrl;
 pub use tls::{ClientIdentity, ClientTls};
 pub use views::{
     BrickKind, BrickState, BrickView, CheckpointState, CheckpointView, ConsoleText, Entry,
     GroupView, Holding, JobView, MemberState, MemberView, Move, NetworkView, ProjectView, Sample,
-    VmState, VmView,
+    SharedState, SharedView, VmState, VmView,
 };
 
 /// The version that this program reports for its bricks and its controller.

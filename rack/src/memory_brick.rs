@@ -1,4 +1,4 @@
-//! Makes a memory brick a member of a rack: it reports its leases and checkpoints, and grants what the controller
+//! Makes a memory brick a member of a rack: it reports what it holds, and grants what the controller
 //! asks.
 
 use std::sync::{Arc, Weak};
@@ -28,6 +28,7 @@ impl HeartbeatHandler for MemoryBrick {
             status.checkpoints.iter().map(|held| (held.id, held.segments)).collect();
         let sealed = status.sealed_bytes.div_ceil(SEGMENT_SIZE as u64);
         report.sealed_segments = sealed.try_into().unwrap_or(usize::MAX);
+        report.shared = status.shared.into_iter().map(|replica| (replica.id, replica)).collect();
         for lease in status.leases {
             let unused = LeaseUsage { segments: 0, connected: false, silent_ms: u64::MAX };
             let usage = report.leases.entry(lease.holder().into()).or_insert(unused);
@@ -45,6 +46,7 @@ impl HeartbeatHandler for MemoryBrick {
             brick.set_memo(serde_json::to_string(revision_guard).expect("it is plain data"));
             brick.grant(reply.desired.grants);
             brick.grant_checkpoints(reply.desired.checkpoints);
+            brick.grant_shared(&reply.desired.shared);
         }
         self.revision = reply.revision;
         self.timeout_ms = reply.timeout_ms;

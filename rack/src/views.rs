@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 use vm_types::MemoryState;
 
-use crate::{GroupSpec, Name, Network, Project, VmSpec};
+use crate::{GroupSpec, Name, Network, Project, SharedSpec, VmSpec};
 
 /// The lifecycle state of a VM.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
@@ -101,6 +101,9 @@ pub struct VmView {
     #[schema(value_type = Vec<String>)]
     #[serde(default)]
     pub addresses: Vec<IpAddr>,
+    /// The shared segments that are plugged in at present, which follow `shared` as fast as the guest lets them.
+    #[serde(default)]
+    pub attached: Vec<String>,
     /// The version of the VM's VMM. It changes when the VM migrates or boots on an upgraded host.
     pub vmm_version: Option<String>,
     /// The age of a protected VM's newest checkpoint, if it has one.
@@ -360,4 +363,35 @@ pub struct Entry {
     pub project: Option<Name>,
     /// What happened.
     pub text: String,
+}
+
+/// The state of a shared segment.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum SharedState {
+    /// The bricks are making the replicas.
+    Creating,
+    /// All replicas are complete, on bricks that are up.
+    Ready,
+    /// The data is there, but a replica is missing, silent or being moved.
+    Degraded,
+    /// No brick that has the data answers.
+    Unavailable,
+}
+
+/// A shared segment.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[non_exhaustive]
+pub struct SharedView {
+    /// The segment's specification.
+    pub spec: SharedSpec,
+    /// The segment's state.
+    pub state: SharedState,
+    /// Why the state is not `ready`, if that is known.
+    pub cause: Option<String>,
+    /// The bricks with a replica, the primary first.
+    pub bricks: Vec<Name>,
+    /// The VMs that attach the segment.
+    pub vms: Vec<Name>,
 }

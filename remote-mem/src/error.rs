@@ -45,6 +45,10 @@ pub enum Error {
     Checkpoint(String),
     #[error("{0}")]
     Unavailable(String),
+    #[error("{0}")]
+    Shared(String),
+    #[error(transparent)]
+    Compute(#[from] compute::Error),
     #[error("a cache of {0} bytes is too small to run in; give it at least 1 MiB")]
     CacheTooSmall(usize),
     #[error("{0} bytes are no size for memory; it takes whole 4 KiB pages, up to 4 TiB")]
@@ -78,6 +82,11 @@ impl Error {
             Self::Unreachable { cause, .. } => cause.kind() == ConnectionRefused,
             other => matches!(other, Self::Restarted(_)),
         }
+    }
+
+    /// Like [`Self::is_gone`], for a replica of a shared segment, which may also have been freed.
+    pub(crate) fn is_replica_gone(&self) -> bool {
+        self.is_gone() || matches!(self, Self::Refused { cause: BrickError::UnknownShared, .. })
     }
 
     /// Returns a function for `map_err` that reports a system call's error as "cannot `action`".
@@ -122,6 +131,18 @@ pub enum BrickError {
     TooDeep(usize),
     #[error("the checkpoint has been deleted; remove its file with `brickvm checkpoint delete`")]
     Deleted,
+    #[error("it holds no such shared segment; that has been deleted, or has moved")]
+    UnknownShared,
+    #[error("the key is only for reading")]
+    ReadOnly,
+    #[error("the session has been silent for too long, and has lost its locks")]
+    SessionLost,
+    #[error("the shared segment has {0} clients, which is the most")]
+    TooManySessions(usize),
+    #[error("the shared segment is in use by {0} of its clients; detach those, or pass --force")]
+    Attached(usize),
+    #[error("{0}")]
+    Unavailable(String),
     #[error("the request is invalid")]
     Invalid,
     #[error("{0}")]

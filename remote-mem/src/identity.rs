@@ -84,6 +84,9 @@ impl FromStr for LeaseId {
 /// The id of a checkpoint. It has the form of a lease's, and a brick frees either by its id.
 pub type CheckpointId = LeaseId;
 
+/// The id of a shared segment. It has the form of a lease's too.
+pub type SharedId = LeaseId;
+
 /// Identifies a VM across take-overs, each of which gives it a new lease. A clone starts a lineage
 /// of its own.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -131,7 +134,7 @@ pub(crate) struct BrickId(pub(crate) u64);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) struct SegmentId(pub(crate) u32);
 
-/// The secret that gives access to one lease on one brick.
+/// The secret that gives access to one lease on one brick, or to a shared segment.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub(crate) struct Key(pub(crate) [u8; 16]);
 
@@ -139,6 +142,19 @@ impl Key {
     /// Compares two keys in constant time.
     pub(crate) fn matches(&self, other: &Self) -> bool {
         constant_time_eq::constant_time_eq_16(&self.0, &other.0)
+    }
+
+    /// Returns the key that only reads the shared segment which this key writes. It does not reveal this
+    /// key, and is part of the format of a segment's file.
+    pub(crate) fn for_reading(&self) -> Self {
+        let key = ring::hmac::Key::new(ring::hmac::HMAC_SHA256, &self.0);
+        Self(*ring::hmac::sign(&key, b"read").as_ref().first_chunk().expect("it has 32 bytes"))
+    }
+}
+
+impl PartialEq for Key {
+    fn eq(&self, other: &Self) -> bool {
+        self.matches(other)
     }
 }
 

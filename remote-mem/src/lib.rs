@@ -66,6 +66,7 @@
 //! | Migrate memory to another process | [`MigrationSource`], [`Lease::join`], [`Lease::acquire`] |
 //! | Freeze memory on its bricks, and start copies of it | [`Pager::freeze`], [`CheckpointWriter`], [`HeldCheckpoint`] |
 //! | Map a local brick's memory, with no cache | [`Lease::map_into`] |
+//! | Share memory with other processes, and compute beside it | [`SharedSegment`], [`SharedSession`] |
 //! | Encrypt and authenticate | [`LeaseSettings::tls`], and the re-exported crate [`net`] |
 //! | List a brick's leases, and free orphans | [`BrickClient`] |
 //! | Restart a brick without losing its memory | [`Brick::hand_over`] |
@@ -79,6 +80,7 @@
 //! | `loader` | Filling local RAM from a file while it is in use |
 //! | `lease` | The segment table, ownership, replication, and reconnecting to bricks |
 //! | `checkpoint` | Taking checkpoints, and forking, fencing and repairing them |
+//! | `shared` | Shared segments, from the client's side |
 //! | `link` | The client's end of each transport: sockets, shared memory and RDMA |
 //! | `protocol`, `identity` | The messages between clients and bricks, and the ids and keys in them |
 //! | `page`, `extent`, `page_set` | Page numbers, and sets of them |
@@ -105,29 +107,35 @@ mod page_set;
 mod pager;
 mod protocol;
 mod rdma;
+mod shared;
 mod sys;
 mod workers;
 
-pub use brick::{Brick, BrickHandover, BrickSettings};
+pub use brick::{Brick, BrickHandover, BrickSettings, ComputeSettings};
 pub use checkpoint::{
     Checkpoint, CheckpointPlacement, CheckpointWriter, Fork, HeldCheckpoint, Term,
 };
 pub use error::{BrickError, Error};
 pub use health::Health;
-pub use identity::{CheckpointId, Epoch, LeaseId};
+pub use identity::{CheckpointId, Epoch, LeaseId, SharedId};
 pub use lease::{BrickClient, BrickPlacement, Lease, LeaseSettings, MAX_REPLICAS, SegmentTable};
 pub use loader::{Loader, PageSource};
-pub use net;
 pub use page::{PAGE_SIZE, Page, PageBuf, SEGMENT_SIZE, is_zero};
 pub use page_set::{PageRuns, PageSet};
 pub use pager::{
     Admission, FaultRecord, Frozen, MigrationSource, PageChanges, Pager, PagerSettings, Policy,
     Replacement, Statistics, WriteLog, serve_pages,
 };
+pub use protocol::shared::{LockMode, SHARED_CHANNELS, SHARED_IDS};
 pub use protocol::{BrickStatus, Channel, CheckpointStatus, LeaseStatus, Shaping};
 pub use rdma::RdmaSettings;
+pub use shared::{
+    MAX_SHARED_SIZE, SavedSession, SharedAccess, SharedCommand, SharedOutcome, SharedReader,
+    SharedSegment, SharedSession, SharedStatus,
+};
 pub use sys::verbs::{RdmaError, RdmaPort, RdmaPriority};
 pub use sys::{FilePages, Region, UserfaultSupport};
+pub use {compute, net};
 
 type Result<T> = std::result::Result<T, Error>;
 

@@ -1,8 +1,8 @@
 //! The wire protocol between a client and a brick.
 //!
 //! After the greeting, the client sends one [`AdminRequest`] as a CBOR frame, and gets one
-//! [`AdminReply`]. That ends the connection, unless the request was an `Attach`, or a
-//! `Checkpoint`, after which the messages of [`checkpoint`] follow.
+//! [`AdminReply`]. That ends the connection, unless the request was an `Attach`, a
+//! `Checkpoint`, after which the messages of [`checkpoint`] follow, or about a [`shared`] segment.
 //!
 //! An attached connection carries binary, little-endian *I/O requests*: a [`Header`], its [`Run`]s,
 //! and for a write their pages. The brick replies to each in order, with a header and for a read
@@ -12,6 +12,7 @@
 //! The names of the serialised fields and variants are part of the protocol.
 
 pub(crate) mod checkpoint;
+pub(crate) mod shared;
 
 use std::collections::BTreeMap;
 use std::io::{self, IoSlice, IoSliceMut, Read, Write};
@@ -26,7 +27,7 @@ use crate::extent::EXTENT_PAGES;
 use crate::identity::{BrickId, Key, Lineage, SegmentId};
 use crate::page::SEGMENT_PAGES;
 use crate::sys::verbs::{QueuePairAddress, RemoteAddress};
-use crate::{BrickError, CheckpointId, Epoch, LeaseId, PAGE_SIZE, PageBuf};
+use crate::{BrickError, CheckpointId, Epoch, LeaseId, PAGE_SIZE, PageBuf, SharedStatus};
 
 pub(crate) const PROTOCOL: Protocol = Protocol { name: "brick", magic: *b"brickMEM", version: 2 };
 /// How often a client repeats its bid as a heartbeat, and so gets a [`HeartbeatStatus`].
@@ -64,7 +65,9 @@ pub(crate) enum AdminRequest {
     /// Asks for a status without the leases, in which only the segments that a lease called `name`
     /// could get count as free.
     #[serde(rename = "Offer")]
-    FreeSpace { name: String },
+    FreeSpace {
+        name: String,
+    },
     /// Creates a lease, or adds segments to it.
     Lend(LendRequest),
     /// Turns the connection into one for I/O requests. On the control channel, it first closes all
@@ -83,18 +86,39 @@ pub(crate) enum AdminRequest {
         lineage: Option<Lineage>,
     },
     /// Asks for the file that holds the lease's memory, for direct access.
-    Map { brick: BrickId, lease: LeaseId, key: Key },
+    Map {
+        brick: BrickId,
+        lease: LeaseId,
+        key: Key,
+    },
     /// Ends a lease at its owner's request, and frees its segments.
-    Release { lease: LeaseId, key: Key, epoch: Epoch },
+    Release {
+        lease: LeaseId,
+        key: Key,
+        epoch: Epoch,
+    },
     /// Frees `segments`. Those that the lease does not have are ignored.
-    Return { lease: LeaseId, key: Key, epoch: Epoch, segments: Vec<SegmentId> },
-    /// Frees an orphaned lease or a checkpoint, at an operator's request.
-    Reclaim { lease: LeaseId },
+    Return {
+        lease: LeaseId,
+        key: Key,
+        epoch: Epoch,
+        segments: Vec<SegmentId>,
+    },
+    /// Frees an orphaned lease, a checkpoint or a shared segment's replica, at an operator's request.
+    Reclaim {
+        lease: LeaseId,
+    },
     /// Turns the connection into one for requests about a checkpoint. The brick lists a new one
     /// under `name`.
-    Checkpoint { brick: BrickId, id: CheckpointId, key: Key, name: String },
+    Checkpoint {
+        brick: BrickId,
+        id: CheckpointId,
+        key: Key,
+        name: String,
+    },
     /// Bids for a new term of a lineage. If the bid wins, the leases of all earlier terms end.
     Fence(Lineage),
+    Shared(shared::SharedRequest),
 }
 
 /// A request to create a lease, or to add segments to it.
@@ -126,6 +150,7 @@ pub(crate) enum AdminReply {
     Attached(AttachReply),
     /// The offset of each segment in a file. One byte follows, which carries the file's descriptor.
     Mapped(BTreeMap<SegmentId, u64>),
+    Shared(shared::ReplicaView),
     Done,
     Refused(BrickError),
 }
@@ -186,12 +211,15 @@ pub struct BrickStatus {
     /// The RAM that checkpoints take, and that their clones share. Each page counts once.
     #[serde(default)]
     pub sealed_bytes: u64,
+    /// The shared segments that have a replica on the brick.
+    #[serde(default)]
+    pub shared: Vec<SharedStatus>,
 }
 
 impl BrickStatus {
-    /// Returns whether the brick holds neither a lease nor a checkpoint.
+    /// Returns whether the brick holds no lease, no checkpoint and no shared segment.
     pub fn is_empty(&self) -> bool {
-        self.leases.is_empty() && self.checkpoints.is_empty()
+        self.leases.is_empty() && self.checkpoints.is_empty() && self.shared.is_empty()
     }
 }
 

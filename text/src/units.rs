@@ -12,9 +12,17 @@ const MIB: usize = 1 << 20;
 
 /// Parses a size in bytes. Units are binary however they are spelled, so `512M`, `512MiB`, `512mb`
 /// and `0.5G` are equal.
-fn parse_bytes(text: &str) -> Result<u64, String> {
+pub fn parse_bytes(text: &str) -> Result<usize, String> {
     let size = crate::parse_size(text.trim(), Config::new().with_binary());
-    size.map_err(|error| format!("{error}; write a size like 512M or 1.5G"))
+    let size = size.map_err(|error| format!("{error}; write a size like 512M or 1.5G"))?;
+    size.try_into().map_err(|_| "it is too large".into())
+}
+
+/// Writes a size in the largest binary unit that divides it.
+pub fn format_bytes(bytes: usize) -> String {
+    let units = [(30, "GiB"), (20, "MiB"), (10, "KiB")];
+    let unit = units.into_iter().find(|(shift, _)| bytes > 0 && bytes.is_multiple_of(1 << shift));
+    unit.map_or(format!("{bytes} bytes"), |(shift, unit)| format!("{} {unit}", bytes >> shift))
 }
 
 /// Parses a size such as `512M` or `1.5G`, and returns it in MiB, rounded up.
@@ -22,13 +30,13 @@ fn parse_bytes(text: &str) -> Result<u64, String> {
 /// Fails for a fraction of one MiB. A number without a unit counts bytes, and must be a whole
 /// number of MiB, so that a forgotten unit is noticed.
 pub fn parse_mib(text: &str) -> Result<usize, String> {
-    match usize::try_from(parse_bytes(text)?) {
-        Ok(bytes) if bytes % MIB == 0 => Ok(bytes / MIB),
+    match parse_bytes(text)? {
+        bytes if bytes % MIB == 0 => Ok(bytes / MIB),
         _ if text.trim().parse::<f64>().is_ok() => {
             Err(format!("it has no unit; write {}M for MiB", text.trim()))
         }
         // Decimal fractions of a GiB are seldom whole MiB.
-        Ok(bytes) if bytes > MIB => Ok(bytes.div_ceil(MIB)),
+        bytes if bytes > MIB => Ok(bytes.div_ceil(MIB)),
         _ => Err("it is less than 1 MiB".into()),
     }
 }
@@ -48,7 +56,9 @@ pub fn parse_rate(text: &str) -> Result<NonZeroU64, String> {
         .or(amount.strip_suffix("bps"));
     let bytes = match bits {
         Some(bits) => crate::parse_size(bits, Config::new()).ok().map(|bits| bits / 8),
-        None => parse_bytes(amount.strip_suffix("ps").unwrap_or(amount)).ok(),
+        None => {
+            parse_bytes(amount.strip_suffix("ps").unwrap_or(amount)).ok().map(|bytes| bytes as u64)
+        }
     };
     bytes
         .and_then(NonZeroU64::new)

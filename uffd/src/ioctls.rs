@@ -192,6 +192,12 @@ impl Userfaultfd {
         unsafe { self.ioctl(UFFDIO_UNREGISTER, &mut UffdioRange::from(range)) }
     }
 
+    /// Wakes the threads that are blocked in `range`. Those whose pages are still missing fault again.
+    pub fn wake(&self, range: Range<usize>) {
+        // SAFETY: the argument is a `uffdio_range`, and the call only wakes threads.
+        let _ = unsafe { self.ioctl(UFFDIO_WAKE, &mut UffdioRange::from(range)) };
+    }
+
     /// Turns write protection `on` for the pages in `range`, which must be registered for it. Turning
     /// it off wakes the threads that are blocked there.
     pub fn set_write_protection(&self, range: Range<usize>, on: bool) -> nix::Result<()> {
@@ -234,9 +240,7 @@ impl Userfaultfd {
                 Ok(bytes) => moved += bytes,
                 // The destination was empty, so an interrupted call moved more than it reported.
                 Err(Errno::EEXIST) => {
-                    let mut page = UffdioRange { start: dst + moved, len: PAGE_SIZE };
-                    // SAFETY: the argument is a `uffdio_range`, and the call only wakes threads.
-                    let _ = unsafe { self.ioctl(UFFDIO_WAKE, &mut page) };
+                    self.wake(dst + moved..dst + moved + PAGE_SIZE);
                     moved += PAGE_SIZE;
                 }
                 Err(_) => break,

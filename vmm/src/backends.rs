@@ -1,7 +1,8 @@
-//! The host's side of a machine's devices: disks, taps, the vsock socket and the console.
+//! The host's side of a machine's devices: disks, taps, shared segments, the vsock socket and the console.
 //!
 //! The back ends are opened before anything else is built, because opening them fails most often.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::{Duration, Instant};
@@ -13,10 +14,14 @@ use devices::{
 };
 use disk_path::DiskFormat;
 use parking_lot::Mutex;
+use remote_mem::{SavedSession, SharedSession};
 
 use crate::host::Host;
 use crate::kvm::Vm;
-use crate::{DeviceId, Drive, Error, Firmware, MacAddress, NetworkInterface, Result, VmConfig};
+use crate::shared_memory::Attachment;
+use crate::{
+    DeviceId, Drive, Error, Firmware, MacAddress, NetworkInterface, Result, Settings, VmConfig,
+};
 
 /// The delay before each announcement of the guest's MAC addresses. A switch may miss the first,
 /// for example if its port has only just come up.
@@ -43,6 +48,7 @@ pub(crate) struct Backends {
     drives: Mutex<Vec<(String, Arc<BlockBackend>)>>,
     /// The NICs' back ends, in the order of the configuration.
     nics: Mutex<Vec<NicBackend>>,
+    attachments: Mutex<Vec<Arc<Attachment>>>,
     seed: Option<Arc<BlockBackend>>,
     /// The file that gets the changes to the UEFI variables.
     pub(crate) variables: Option<Arc<Disk>>,
@@ -172,9 +178,16 @@ impl Backends {
         };
         let listen =
             |vsock: &crate::Vsock| VsockListener::bind(&vsock.path, is_inherited).map(Arc::new);
+        let attach = |memory| Attachment::open(memory, config, &host.settings);
         Ok(Self {
             drives: drives.collect::<Result<Vec<_>>>()?.into(),
             nics: config.networks.iter().map(NicBackend::open).collect::<Result<Vec<_>>>()?.into(),
+            attachments: config
+                .shared_memory
+                .iter()
+                .map(attach)
+                .collect::<Result<Vec<_>>>()?
+                .into(),
             seed: config.seed.as_ref().map(open_seed).transpose()?,
             variables: config.firmware.as_ref().map_or(Ok(None), Firmware::open_variables)?,
             vsock: config.vsock.as_ref().map(listen).transpose()?,
@@ -199,10 +212,53 @@ impl Backends {
         nic.virtio_device(config, None, vm).inspect(|_| self.nics.lock().push(nic))
     }
 
+    /// Attaches the last shared memory of `config`, which is being plugged.
+    pub(crate) fn attach_last(
+        &self,
+        config: &VmConfig,
+        settings: &Settings,
+    ) -> Result<Arc<Attachment>> {
+        let memory = config.shared_memory.last().expect("it has been added");
+        let attachment = Attachment::open(memory, config, settings)?;
+        attachment.session.iter().for_each(SharedSession::activate);
+        self.attachments.lock().push(attachment.clone());
+        Ok(attachment)
+    }
+
+    pub(crate) fn attachments(&self) -> Vec<Arc<Attachment>> {
+        self.attachments.lock().clone()
+    }
+
+    /// Calls `visit` with the id and the session of each shared segment.
+    pub(crate) fn for_each_session(&self, mut visit: impl FnMut(&str, &SharedSession)) {
+        for attachment in self.attachments() {
+            attachment.session.iter().for_each(|session| visit(&attachment.id, session));
+        }
+    }
+
+    /// Publishes the guest's writes to its shared segments, and returns their sessions by their ids. The
+    /// guest must be paused, and [`Self::acquire`] takes the sessions back.
+    pub(crate) fn hand_over_sessions(&self) -> Result<BTreeMap<String, SavedSession>> {
+        let attachments = self.attachments();
+        let sessions = attachments
+            .iter()
+            .filter_map(|attachment| Some((&attachment.id, attachment.session.as_ref()?)));
+        let hand_over = |(id, session): (&String, &SharedSession)| match session.hand_over() {
+            Ok(saved) => Ok((id.clone(), saved)),
+            Err(cause) => Err(Error::SharedMemory { id: id.clone(), cause: cause.to_string() }),
+        };
+        sessions.map(hand_over).collect()
+    }
+
     /// Closes the back end of a `device` that has been unplugged.
     pub(crate) fn remove(&self, device: &DeviceId) {
         match device {
             DeviceId::Network(id) => self.nics.lock().retain(|nic| nic.id != *id),
+            DeviceId::SharedMemory(id) => {
+                let removed =
+                    Vec::from_iter(self.attachments.lock().extract_if(.., |other| other.id == *id));
+                removed.iter().for_each(|attachment| attachment.close());
+            }
             DeviceId::Drive(id) => {
                 let removed =
                     Vec::from_iter(self.drives.lock().extract_if(.., |(other, _)| other == id));
@@ -283,13 +339,14 @@ impl Backends {
         self.disks().chain(self.variables.clone()).for_each(|disk| disk.unlock());
     }
 
-    /// Locks the disks, and takes over the path of the vsock socket. Fails if another process has a
+    /// Locks the disks, and takes over the sessions and the path of the vsock socket. Fails if another process has a
     /// disk locked.
     pub(crate) fn acquire(&self) -> Result<()> {
         self.lock_disks()?;
         if let Some(vsock) = &self.vsock {
             vsock.take_path()?;
         }
+        self.for_each_session(|_, session| session.activate());
         Ok(())
     }
 
@@ -311,7 +368,7 @@ impl Backends {
         }
     }
 
-    /// Closes the disks and unlinks the vsock socket, for a process that exits without dropping its
+    /// Closes the disks and the sessions, and unlinks the vsock socket, for a process that exits without dropping its
     /// machine.
     ///
     /// A disk may hang, so the disks close on other threads while `meanwhile` runs, and are then
@@ -320,6 +377,7 @@ impl Backends {
         if let Some(vsock) = &self.vsock {
             vsock.unlink();
         }
+        self.attachments().iter().for_each(|attachment| attachment.close());
         self.close_drives(&self.drives(), meanwhile);
     }
 

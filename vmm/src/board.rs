@@ -2,19 +2,22 @@
 //! restores them together.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::sync::Arc;
 
 use balloon::{Governor, NamedDevice};
 use devices::{
-    AcpiPm, AcpiTimer, Device, DeviceState, Flash, FwCfg, I8042, IntxLines, PciBus, PciHotplug,
-    PciWindow, ResetControl, ResetPort, Rtc, Serial, VirtioMmio, VirtioPci,
+    AcpiPm, AcpiTimer, Device, DeviceState, Flash, FwCfg, I8042, IntxLines, Ivshmem, PciBus,
+    PciFunction, PciHotplug, PciWindow, ResetControl, ResetPort, Rtc, Serial, VirtioMmio,
+    VirtioPci,
 };
-use parking_lot::RwLock;
+use parking_lot::{Mutex, RwLock};
 
 use crate::backends::Backends;
 use crate::host::Host;
 use crate::kvm::{Buses, Vm};
 use crate::ram::{Layout, RamPool};
+use crate::shared_memory::{Attachment, DeviceBackend};
 use crate::x86::firmware::{self, VariablesWindow};
 use crate::x86::{self, PCI_WINDOW};
 use crate::{ConfigError, DeviceId, Error, Firmware, Result, VmConfig};
@@ -27,7 +30,12 @@ pub(crate) const METADATA: &str = "metadata";
 /// The name of the hot-plug controller in saved state. Released snapshots lack it.
 const HOTPLUG: &str = "pci hot-plug";
 /// Where OVMF takes ACPI's power registers to be when it shuts an i440FX down.
-const PIIX4_PM_PORTS: std::ops::Range<u64> = 0xb000..0xb006;
+const PIIX4_PM_PORTS: Range<u64> = 0xb000..0xb006;
+
+/// A device in a PCI slot.
+pub(crate) trait PciDevice: Device + PciFunction {}
+
+impl<T: Device + PciFunction> PciDevice for T {}
 
 /// One device of the board.
 struct Entry {
@@ -37,7 +45,7 @@ struct Entry {
     /// The state that a reset restores, or `None` if a reset leaves the device's state alone.
     power_on: Option<DeviceState>,
     /// The slot of a device on PCI.
-    pci: Option<(u8, Arc<VirtioPci>)>,
+    pci: Option<(u8, Arc<dyn PciDevice>)>,
 }
 
 /// All of a machine's devices.
@@ -47,6 +55,8 @@ pub(crate) struct Board {
     vm: Arc<Vm>,
     pci: Arc<PciBus>,
     intx: Arc<IntxLines>,
+    /// The addresses above RAM that no shared memory has been given.
+    high_window: Mutex<Range<u64>>,
     pub(crate) hotplug: Arc<PciHotplug>,
     pub(crate) power: Arc<AcpiPm>,
     rtc: Arc<Rtc>,
@@ -76,6 +86,7 @@ impl Board {
             vm: vm.clone(),
             pci: PciBus::new(config.host_bridge()).into(),
             intx: IntxLines::new(vm.clone()),
+            high_window: x86::high_pci_window(config).into(),
             hotplug: PciHotplug::new(power.clone(), host.on_stop()).into(),
             power,
             rtc: Rtc::new(vm.clone()).map_err(creation_error)?.into(),
@@ -96,12 +107,15 @@ impl Board {
         let mut mmio_resources = config.mmio_slots().into_iter();
         for (name, device) in virtio {
             let Some((address, line)) = mmio_resources.next() else {
-                board.add_to_pci(config, (name, device))?;
+                board.add_virtio(config, (name, device))?;
                 continue;
             };
             let device = VirtioMmio::new(device, address, line, vm.memory.clone(), vm.clone());
             let registers = address.into()..(address + VirtioMmio::SIZE).into();
             buses.mmio.attach(registers, board.add(&name, device.map_err(creation_error)?));
+        }
+        for attachment in backends.attachments() {
+            board.add_ivshmem(config, attachment)?;
         }
         if config.mmds.is_some() {
             board.add_without_reset(METADATA, host.metadata.clone());
@@ -176,23 +190,69 @@ impl Board {
         });
     }
 
-    /// Puts a virtio device in the PCI slot that `config` has for it, or else in the first free one.
-    /// Returns the slot, and the device, which is paused.
-    pub(crate) fn add_to_pci(
+    /// Like [`Self::add_to_pci`], for a virtio device.
+    pub(crate) fn add_virtio(
         &self,
         config: &VmConfig,
         (name, device): NamedDevice,
-    ) -> Result<(u8, Arc<VirtioPci>)> {
+    ) -> Result<(u8, Arc<dyn PciDevice>)> {
+        self.add_to_pci(config, name, |slot, address| {
+            let (vm, pin) = (&self.vm, self.intx.pin(slot));
+            let device = VirtioPci::new(device, address, pin, vm.memory.clone(), vm.clone());
+            Ok(Arc::new(device.map_err(creation_error)?))
+        })
+    }
+
+    /// Like [`Self::add_to_pci`], for the device of shared memory.
+    pub(crate) fn add_ivshmem(
+        &self,
+        config: &VmConfig,
+        attachment: Arc<Attachment>,
+    ) -> Result<(u8, Arc<dyn PciDevice>)> {
+        let (window, size) = (&mut *self.high_window.lock(), Ivshmem::bar_size(attachment.size()));
+        let start = window.start.next_multiple_of(size);
+        // Once the window has been used up, the guest must find the place that an unplugged device has left.
+        let memory = if start + size <= window.end { start } else { 0 };
+        window.start = window.start.max(memory + size).min(window.end);
+        self.add_to_pci(
+            config,
+            DeviceId::SharedMemory(attachment.id.clone()).name(),
+            |slot, registers| {
+                let backend =
+                    Arc::new(DeviceBackend::new(attachment.clone(), self.vm.clone(), slot, config));
+                let device = Arc::new(Ivshmem::new(
+                    &attachment.id,
+                    backend,
+                    registers,
+                    memory,
+                    self.intx.pin(slot),
+                ));
+                let weak_device = Arc::downgrade(&device);
+                if let Some(session) = &attachment.session {
+                    session.on_completion(move |channels| {
+                        _ = weak_device.upgrade().map(|device| device.on_completion(channels))
+                    });
+                }
+                Ok(device)
+            },
+        )
+    }
+
+    /// Puts a device in the PCI slot that `config` has for its `name`, or else in the first free one. `create`
+    /// is given the slot and the address for the registers. Returns the slot, and the device, which is paused.
+    fn add_to_pci(
+        &self,
+        config: &VmConfig,
+        name: String,
+        create: impl FnOnce(u8, u32) -> Result<Arc<dyn PciDevice>>,
+    ) -> Result<(u8, Arc<dyn PciDevice>)> {
         let (taken, mut all) = (self.slots(), config.host_bridge().first_slot()..PciBus::SLOTS);
         let too_many = ConfigError::TooManyDevices(all.len());
         let is_free =
             |slot: &u8| !config.slots.values().chain(taken.values()).any(|other| other == slot);
         let slot =
             config.slots.get(&name).copied().or_else(|| all.find(is_free)).ok_or(too_many)?;
-        let (vm, address) = (&self.vm, PCI_WINDOW.start + u32::from(slot - 1) * VirtioPci::SIZE);
-        let device =
-            VirtioPci::new(device, address, self.intx.pin(slot), vm.memory.clone(), vm.clone());
-        let device = Arc::new(device.map_err(creation_error)?);
+        let device = create(slot, PCI_WINDOW.start + u32::from(slot - 1) * VirtioPci::SIZE)?;
         let (power_on, pci) = (Some(device.save()), Some((slot, device.clone())));
         self.entries.write().push(Entry { name, device: device.clone(), power_on, pci });
         self.pci.insert(slot, device.clone());

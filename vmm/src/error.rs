@@ -24,6 +24,8 @@ pub enum Error {
     Host(#[from] devices::HostError),
     #[error("{kind} {id}: {cause}")]
     Device { kind: &'static str, id: String, cause: devices::HostError },
+    #[error("shared memory {id}: {cause}")]
+    SharedMemory { id: String, cause: String },
     #[error("drive {id} has requests that cannot finish: {cause}; try again when that is mended")]
     DriveBusy { id: String, cause: String },
     #[error(transparent)]

@@ -34,6 +34,27 @@ pub fn checkpoint_file(data: &[u8]) {
     }
 }
 
+/// Parses `data` as a shared segment's file, as the body of one whose checksum is right, and as a guest's
+/// command to its ivshmem device.
+pub fn shared_memory(data: &[u8]) {
+    use crate::shared_memory::{decode, file};
+
+    for bytes in [data, &file::FORMAT.frame(data)] {
+        if let Ok(segment) = file::parse(bytes, "shared".as_ref()) {
+            assert!(segment.for_reading().validate().is_ok() && segment.segments() > 0);
+        }
+    }
+    if let [code, id, input @ ..] = data {
+        let request = devices::ChannelRequest {
+            code: *code,
+            id: (*id).into(),
+            operand: 0,
+            input: input.into(),
+        };
+        drop(decode(request));
+    }
+}
+
 /// Validates `manifest` as a VMM does, and derives from it what needs no host.
 pub(crate) fn check_manifest(Manifest { mut config, cpu, .. }: Manifest) {
     if Overrides::default().apply(&mut config).is_ok() {
@@ -43,4 +64,4 @@ pub(crate) fn check_manifest(Manifest { mut config, cpu, .. }: Manifest) {
 }
 
 #[cfg(test)]
-fuzz_support::replay!(checkpoint_file, migration_message, snapshot);
+fuzz_support::replay!(checkpoint_file, migration_message, shared_memory, snapshot);

@@ -12,10 +12,11 @@
 //! | `board` | Which devices the guest has, and at which addresses |
 //! | `backends` | The host's side of those devices: disks, taps and sockets |
 //! | `ram` | Guest RAM, which is local, paged or direct; its layout, hot-plug, report and traces |
+//! | `shared_memory` | The shared segments that a VM has attached, and their files |
 //! | `migration` | Live migration to another process |
 //! | `snapshot` | Saving a machine to files, and loading it |
 //! | `checkpoint` | Freezing a running machine on its bricks; clones and take-overs |
-//! | `stored_format`, `pending_file` | The frame of what those two store; files that appear only when complete |
+//! | `stored_format`, `pending_file` | The frame of what is stored; files that appear only when complete |
 //! | `kvm` | The VM, its dirty log and its vCPU threads: all the `unsafe` code |
 //! | `x86` | The memory map, ACPI, SMBIOS, boot protocols, firmware, CPUID and register state |
 
@@ -36,6 +37,7 @@ mod monitor;
 mod pending_file;
 mod ram;
 mod shared;
+mod shared_memory;
 mod snapshot;
 mod stored_format;
 #[cfg(test)]
@@ -50,7 +52,8 @@ pub use checkpoint::{CheckpointError, CheckpointFile, CheckpointSummary, LoadAs}
 pub use cloud_init::{MAX_USER_DATA_SIZE, SeedError, cloud_init_seed};
 pub use config::{
     BootSource, ConfigError, DeviceId, Drive, DriveOverride, FileSystem, Firmware, MAX_VCPUS, Nat,
-    NetworkInterface, NetworkOverride, OnReboot, Overrides, SystemInfo, VmConfig, Vsock,
+    NetworkInterface, NetworkOverride, OnReboot, Overrides, SharedMemory, SystemInfo, VmConfig,
+    Vsock,
 };
 pub use devices::{
     BlockCounters, Console, Disk, MmdsSettings, MmdsStore, RateLimit, Stall, TokenBucket,
@@ -62,11 +65,14 @@ pub use host::Settings;
 pub use kvm::{check_hardware_virtualisation, check_kvm};
 pub use migration::MigrationError;
 pub use monitor::{RunState, Vmm};
+pub use remote_mem::SharedSegment;
+pub use shared_memory::{SharedFile, SharedFileError};
 pub use snapshot::SnapshotError;
 pub use vm_types::{
     Access, BrickReport, CpuFeatures, Decision, ElasticReport, ElasticState, FaultTimes,
     MacAddress, MemoryReport, MemoryState, MigrationReport, MigrationRequest, MigrationStatus,
     MissRate, Mode, Phase, RemoteMemory, RemoteMemoryChange, ScheduleReport, ScheduleSettings,
+    SharedMemoryReport,
 };
 pub use x86::{BootError, CpuError, host_cpu_features};
 

@@ -1,6 +1,7 @@
 //! A machine: vCPUs, devices and RAM together, and how they boot, pause, reset, save and restore.
 //! Whoever changes a machine must hold the monitor's operation lock.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
@@ -8,7 +9,7 @@ use std::time::Duration;
 use devices::AcpiPm;
 use kvm_ioctls::Cap;
 use parking_lot::Mutex;
-use remote_mem::SegmentTable;
+use remote_mem::{SavedSession, SegmentTable};
 use serde::{Deserialize, Serialize};
 
 use crate::backends::Backends;
@@ -58,6 +59,9 @@ pub(crate) struct MachineState {
     /// The segments that are held, because local RAM may have grown since the manifest was made.
     #[serde(default)]
     plugged: Vec<usize>,
+    /// The sessions on shared segments, by their ids. Only a migration has any.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    sessions: BTreeMap<String, SavedSession>,
 }
 
 /// One VM with its vCPUs, devices and RAM.
@@ -217,6 +221,7 @@ impl Machine {
         self.ram_pool.restore(&[])?;
         self.reset_state.restore(&self.vm.fd, &self.vcpus.lock(), &self.msrs, Duration::ZERO)?;
         self.board.reset()?;
+        self.backends.for_each_session(|_, session| session.abandon_all());
         *self.vm.stop.lock() = None;
         self.ram.clear(give_up)?;
         self.load(config, None)?;
@@ -232,7 +237,24 @@ impl Machine {
         resumed.and(result)
     }
 
-    pub(crate) fn manifest(&self, config: VmConfig) -> Manifest {
+    /// Gives the RAM and each shared segment its part of the cache in `config`.
+    pub(crate) fn divide_cache(&self, config: &VmConfig) -> Result<()> {
+        self.backends.for_each_session(|id, session| {
+            let memory = config.shared_memory.iter().find(|memory| memory.id == id);
+            memory
+                .into_iter()
+                .for_each(|memory| session.set_cache_size(config.shared_cache_size(memory)));
+        });
+        let pager = self.ram.pager().zip(config.pager_settings());
+        Ok(pager.map_or(Ok(()), |(pager, settings)| pager.configure(settings))?)
+    }
+
+    pub(crate) fn manifest(&self, mut config: VmConfig) -> Manifest {
+        // The segments may have moved since they were attached.
+        self.backends.for_each_session(|id, session| {
+            let memory = config.shared_memory.iter_mut().find(|memory| memory.id == id);
+            memory.into_iter().for_each(|memory| memory.segment = Some(session.segment()));
+        });
         let disk_sizes = self.backends.disks().map(|disk| disk.size()).collect();
         Manifest {
             config,
@@ -367,6 +389,7 @@ impl Machine {
             devices,
             stop: self.vm.stop.lock().clone(),
             plugged: self.ram_pool.plugged_segments(),
+            sessions: self.backends.hand_over_sessions()?,
         })
     }
 
@@ -377,6 +400,9 @@ impl Machine {
         self.ram_pool.restore(&state.plugged)?;
         state.kvm.restore(&self.vm.fd, &self.vcpus.lock(), &self.msrs, max_advance)?;
         self.board.restore(&state.devices)?;
+        self.backends.for_each_session(|id, session| {
+            state.sessions.get(id).into_iter().for_each(|saved| session.restore(saved))
+        });
         *self.vm.stop.lock() = None;
         if let Some(stop) = &state.stop {
             self.vm.request_stop(stop.clone());

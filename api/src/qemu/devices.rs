@@ -18,6 +18,8 @@ use crate::PortForward;
 
 pub(crate) const MEMORY_BACKENDS: [&str; 3] =
     ["memory-backend-ram", "memory-backend-memfd", "memory-backend-brick"];
+/// The type of an ivshmem device's back end. QMP does not list it, because it cannot back RAM.
+pub(crate) const MEMORY_FILE: &str = "memory-backend-file";
 /// The balloon's interval while statistics are off. They cannot be turned on later from 0.
 pub(crate) const STATISTICS_OFF: u16 = u16::MAX;
 /// The default of virtio-rng's `period` in QEMU.
@@ -160,6 +162,12 @@ impl DeviceBuilder<'_> {
                 self.config.networks.push(nic);
                 false
             }
+            "ivshmem-plain" => {
+                let memory = inventory.ivshmem(&mut device, id.as_deref())?;
+                pluggable = Some(DeviceId::SharedMemory(memory.id.clone()));
+                self.config.shared_memory.push(memory);
+                false
+            }
             "virtio-rng" => {
                 self.entropy(&mut device)?;
                 std::mem::replace(&mut self.config.entropy, true)
@@ -281,6 +289,15 @@ pub(super) fn add(
     let mut objects = by_id(options.take_lists("object", "qom-type")?)?;
     // libvirt gives every VM a key for secrets, and nothing in brickvm takes a secret.
     objects.retain(|_, object| !object.take_if("qom-type", "secret"));
+    let ids = Vec::from_iter(
+        objects.keys().filter(|id| machine.ram.backend.as_ref() != Some(id)).cloned(),
+    );
+    for id in ids {
+        if objects.get_mut(&id).is_some_and(|object| object.take_if("qom-type", MEMORY_FILE)) {
+            let object = objects.remove(&id).expect("it has just been found");
+            devices.inventory.add_memory_file(id, object)?;
+        }
+    }
     let mut builder = DeviceBuilder {
         config,
         chardevs,

@@ -25,7 +25,8 @@ const VIRTIO_DRIVERS: [(&str, &[&str]); 7] = [
     ("vhost-user-blk", &["chardev", "num-queues"]),
     ("vhost-user-fs", &["chardev", "tag"]),
 ];
-const OTHER_DRIVERS: [(&str, &[&str]); 3] = [
+const OTHER_DRIVERS: [(&str, &[&str]); 4] = [
+    ("ivshmem-plain", &["memdev", "master"]),
     ("isa-serial", &["chardev", "index"]),
     ("ide-cd", &["drive", "bootindex", "unit", "serial"]),
     ("pcie-root-port", &["port", "chassis"]),

@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use vmm::DeviceId;
+use vmm::{DeviceId, SharedMemory};
 
 use super::error::{ArgumentError, Result};
 use super::network::Netdev;
@@ -89,7 +89,7 @@ impl<T: Clone> Backends<T> {
 #[derive(Clone, Debug)]
 pub(crate) struct Peripheral {
     pub(crate) driver: String,
-    /// The VM's drive or NIC that it is, from when that has been plugged.
+    /// The VM's device that it is, from when that has been plugged.
     pub(crate) device: Option<DeviceId>,
 }
 
@@ -98,6 +98,8 @@ pub(crate) struct Peripheral {
 pub struct Inventory {
     pub(crate) nodes: Backends<Node>,
     pub(crate) netdevs: Backends<Netdev>,
+    /// The `memory-backend-file` objects.
+    pub(crate) memory_files: Backends<SharedMemory>,
     pub(crate) peripherals: BTreeMap<String, Peripheral>,
     /// The id of the console's chardev.
     pub(crate) console_id: Option<String>,
@@ -125,6 +127,7 @@ impl Inventory {
         self.peripherals.remove(id);
         self.nodes.release(&device_user(id));
         self.netdevs.release(&device_user(id));
+        self.memory_files.release(&device_user(id));
     }
 
     /// Returns the id of the `-device` that is the VM's `device`.

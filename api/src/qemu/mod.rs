@@ -36,7 +36,7 @@ use net::Endpoint;
 use vmm::{Overrides, VmConfig};
 
 pub use chardev::{Chardev, OpenChardev};
-pub(crate) use devices::{MEMORY_BACKENDS, STATISTICS_OFF};
+pub(crate) use devices::{MEMORY_BACKENDS, MEMORY_FILE, STATISTICS_OFF};
 pub(crate) use drivers::Driver;
 pub use error::ArgumentError;
 use error::Result;
@@ -155,6 +155,7 @@ impl CommandLine {
             ),
         };
         let unused = line.inventory.nodes.first_unused().or(line.inventory.netdevs.first_unused());
+        let unused = unused.or(line.inventory.memory_files.first_unused());
         if let Some(id) = unused.filter(|_| line.monitors.is_empty()) {
             return Err(ArgumentError(format!(
                 "{id:?} is not used by any device, and without QMP none can be plugged"

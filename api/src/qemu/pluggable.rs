@@ -1,16 +1,18 @@
-//! The `-device`s that can also be plugged while the VM runs: disks and NICs.
+//! The `-device`s that can also be plugged while the VM runs: disks, NICs and shared memory.
 
-use vmm::{DeviceId, Drive, NetworkInterface};
+use vmm::{DeviceId, Drive, NetworkInterface, SharedMemory};
 
 use super::drivers::Driver;
 use super::error::Result;
 use super::inventory::{Inventory, device_user};
+use super::machine::absolute;
 use super::properties::Properties;
 
 /// A device that QMP's `device_add` has described.
 pub(crate) enum Pluggable {
     Drive(Drive),
     Network(NetworkInterface),
+    SharedMemory(SharedMemory),
 }
 
 impl Pluggable {
@@ -18,6 +20,7 @@ impl Pluggable {
         match self {
             Self::Drive(drive) => DeviceId::Drive(drive.id.clone()),
             Self::Network(nic) => DeviceId::Network(nic.id.clone()),
+            Self::SharedMemory(memory) => DeviceId::SharedMemory(memory.id.clone()),
         }
     }
 }
@@ -58,6 +61,42 @@ impl Inventory {
         Ok(nic)
     }
 
+    /// Adds the `memory-backend-file` called `id`, whose type has been taken from `object`.
+    pub(crate) fn add_memory_file(&mut self, id: String, mut object: Properties) -> Result<()> {
+        let mut memory = SharedMemory::default();
+        memory.id.clone_from(&id);
+        memory.path = absolute(&object.take_required("mem-path")?)?;
+        memory.size_mib =
+            Some(object.take_mib("size", 1)?.ok_or_else(|| object.error("size is missing"))?);
+        memory.read_only = object.take_bool("readonly")? == Some(true);
+        if object.take_bool("share")? != Some(true) {
+            return Err(
+                object.error("memory-backend-file is only for ivshmem-plain, and needs share=on")
+            );
+        }
+        object.expect_bools(&["prealloc"], false)?;
+        object.finish()?;
+        self.memory_files.add(id, memory)
+    }
+
+    /// Parses the ivshmem device `id`, and claims its back end.
+    pub(super) fn ivshmem(
+        &mut self,
+        device: &mut Properties,
+        id: Option<&str>,
+    ) -> Result<SharedMemory> {
+        let memory = self
+            .memory_files
+            .claim(&device.take_required("memdev")?, &device_user(id.unwrap_or_default()));
+        let mut memory = memory.map_err(|cause| {
+            device.error(format!("memdev={cause}; it must be a memory-backend-file"))
+        })?;
+        id.inspect(|id| memory.id = (*id).into());
+        // A segment stays on its bricks, so no VM needs to take it along.
+        device.expect_one_of("master", &["on", "off", "auto"])?;
+        Ok(memory)
+    }
+
     /// Parses a `device` for a VM that has `nics` already, and records it as being plugged. Returns its id too.
     pub(crate) fn add_pluggable(
         &mut self,
@@ -75,7 +114,11 @@ impl Inventory {
             ("virtio-net", None | Some(false)) => {
                 self.nic(&mut device, Some(&id), nics).map(Pluggable::Network)
             }
-            _ => Err(device.error("only virtio-blk-pci and virtio-net-pci can be plugged")),
+            ("ivshmem-plain", _) => {
+                self.ivshmem(&mut device, Some(&id)).map(Pluggable::SharedMemory)
+            }
+            _ => Err(device
+                .error("only virtio-blk-pci, virtio-net-pci and ivshmem-plain can be plugged")),
         };
         let parsed = parsed.and_then(|parsed| device.finish().map(|()| parsed));
         Ok((id.clone(), parsed.inspect_err(|_| self.remove_peripheral(&id))?))

@@ -126,6 +126,9 @@ fn the_parser_knows_every_property_that_qmp_reports() {
             "virtio-blk" | "ide-cd" => ",drive=x",
             "virtio-net" => ",netdev=x",
             "virtio-mem" => ",memdev=x -object memory-backend-ram,id=x,size=1G",
+            "ivshmem-plain" => {
+                ",memdev=x -object memory-backend-file,id=x,size=1M,share=on,mem-path=/m"
+            }
             "vhost-user-fs" => ",tag=t,chardev=x -chardev socket,id=x,path=/s",
             "vhost-user-blk" | "isa-serial" => ",chardev=x -chardev socket,id=x,path=/s",
             _ => "",

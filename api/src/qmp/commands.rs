@@ -53,6 +53,8 @@ const COMMANDS: &[(&str, Command)] = &[
     ("blockdev-del", WithArguments(&["node-name"], hotplug::delete_node)),
     ("netdev_add", WithProperties(hotplug::add_netdev)),
     ("netdev_del", WithArguments(&["id"], hotplug::delete_netdev)),
+    ("object-add", WithProperties(hotplug::add_object)),
+    ("object-del", WithArguments(&["id"], hotplug::delete_object)),
     ("device_add", WithProperties(hotplug::add_device)),
     ("device_del", WithArguments(&["id"], hotplug::delete_device)),
     ("closefd", WithArguments(&["fdname"], descriptors::close)),

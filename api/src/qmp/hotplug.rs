@@ -10,7 +10,9 @@ use super::arguments::Arguments;
 use super::descriptors;
 use super::error::QmpError;
 use super::monitor::Monitor;
-use crate::qemu::{Netdev, Peripheral, Pluggable, Properties, device_user, passed_name};
+use crate::qemu::{
+    MEMORY_FILE, Netdev, Peripheral, Pluggable, Properties, device_user, passed_name,
+};
 
 fn properties(option: &'static str, arguments: Arguments) -> Properties {
     Properties::from_json(option, Value::Object(arguments.0))
@@ -52,6 +54,18 @@ pub(super) fn delete_netdev(monitor: &Monitor, mut arguments: Arguments) -> Resu
     Ok(())
 }
 
+pub(super) fn add_object(monitor: &Monitor, arguments: Arguments) -> Result<(), QmpError> {
+    let mut object = properties("object", arguments);
+    if object.take_required("qom-type")? != MEMORY_FILE {
+        return Err(QmpError::generic(format!("only a {MEMORY_FILE} can be added")));
+    }
+    Ok(monitor.inventory.lock().add_memory_file(object.take_required("id")?, object)?)
+}
+
+pub(super) fn delete_object(monitor: &Monitor, mut arguments: Arguments) -> Result<(), QmpError> {
+    Ok(monitor.inventory.lock().memory_files.remove(&arguments.required::<String>("id")?)?)
+}
+
 /// Handles `device_add`. The inventory is not locked meanwhile, because the VMM's events need it.
 pub(super) fn add_device(monitor: &Monitor, arguments: Arguments) -> Result<(), QmpError> {
     let Monitor { vmm, inventory, .. } = monitor;
@@ -71,6 +85,7 @@ pub(super) fn add_device(monitor: &Monitor, arguments: Arguments) -> Result<(), 
             checked.map_err(QmpError::from).and_then(|()| Ok(vmm.plug_drive(drive)?))
         }
         Pluggable::Network(nic) => vmm.plug_network(nic).map_err(QmpError::from),
+        Pluggable::SharedMemory(memory) => vmm.plug_shared_memory(memory).map_err(QmpError::from),
     };
     let mut inventory = inventory.lock();
     match inventory.peripherals.get_mut(&id).filter(|_| result.is_ok()) {
@@ -81,7 +96,7 @@ pub(super) fn add_device(monitor: &Monitor, arguments: Arguments) -> Result<(), 
 }
 
 /// Handles `device_del`, after which `DEVICE_DELETED` tells when the guest has given the device up. A
-/// drive or a NIC that QMP has not named goes by its id in the VM's configuration.
+/// device that QMP has not named goes by its id in the VM's configuration.
 pub(super) fn delete_device(monitor: &Monitor, mut arguments: Arguments) -> Result<(), QmpError> {
     let id: String = arguments.required("id")?;
     let mut inventory = monitor.inventory.lock();
@@ -89,6 +104,7 @@ pub(super) fn delete_device(monitor: &Monitor, mut arguments: Arguments) -> Resu
     for (device, driver) in [
         (DeviceId::Drive(id.clone()), "virtio-blk-pci"),
         (DeviceId::Network(id.clone()), "virtio-net-pci"),
+        (DeviceId::SharedMemory(id.clone()), "ivshmem-plain"),
     ] {
         if config.pluggable_devices().any(|other| other == device)
             && inventory.id_of(&device).is_none()
@@ -103,6 +119,6 @@ pub(super) fn delete_device(monitor: &Monitor, mut arguments: Arguments) -> Resu
     let device = inventory.peripherals.get(&id).ok_or_else(unknown)?.device.clone();
     drop(inventory);
     Ok(monitor.vmm.request_unplug(
-        &device.ok_or(QmpError::generic("only a disk or a NIC can be unplugged"))?,
+        &device.ok_or(QmpError::generic("only a disk, a NIC or shared memory can be unplugged"))?,
     )?)
 }

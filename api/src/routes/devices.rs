@@ -16,7 +16,7 @@ use crate::handler::{
 use crate::nonblocking;
 
 /// Fails if the id in a request's path differs from the id in its body.
-fn check_same_id(in_path: &str, in_body: &str) -> Result<(), Fault> {
+pub(super) fn check_same_id(in_path: &str, in_body: &str) -> Result<(), Fault> {
     if in_path != in_body {
         return Err(Fault::new(format!(
             "the id in the path is {in_path:?}, and the one in the body {in_body:?}"
@@ -26,7 +26,7 @@ fn check_same_id(in_path: &str, in_body: &str) -> Result<(), Fault> {
 }
 
 /// Replaces the first item that matches `new`, or appends `new` if none does.
-fn upsert<T>(items: &mut Vec<T>, new: T, matches: impl Fn(&T, &T) -> bool) {
+pub(super) fn upsert<T>(items: &mut Vec<T>, new: T, matches: impl Fn(&T, &T) -> bool) {
     match items.iter_mut().find(|item| matches(item, &new)) {
         Some(item) => *item = new,
         None => items.push(new),

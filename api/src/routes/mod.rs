@@ -14,6 +14,7 @@ mod migration;
 mod mmds;
 mod rate_limiter;
 mod resizing;
+mod shared_memory;
 mod snapshot;
 mod vm_config;
 
@@ -44,6 +45,8 @@ pub(crate) fn all() -> OpenApiRouter<Arc<Vmm>> {
             devices::patch_network_interface,
             devices::delete_network_interface
         ))
+        .routes(routes!(shared_memory::get_shared_memory))
+        .routes(routes!(shared_memory::put_shared_memory, shared_memory::delete_shared_memory))
         .routes(routes!(mmds::put_mmds_config))
         .routes(routes!(mmds::get_mmds, mmds::put_mmds, mmds::patch_mmds))
         .routes(routes!(devices::put_entropy))

@@ -20,6 +20,7 @@ use super::memory;
 use super::mmds::{self, MmdsConfig};
 use super::rate_limiter::RateLimiter;
 use super::resizing::{self, Balloon, MemoryHotplugConfig};
+use super::shared_memory::{self, SharedMemory};
 use crate::handler::{JsonBody, PathId, SharedVmm, reject_unsupported};
 use crate::logging::Logger;
 use crate::metrics_file;
@@ -47,6 +48,8 @@ pub(super) struct FullVmConfiguration {
     remote_memory: Option<RemoteMemory>,
     #[serde(skip_serializing_if = "Option::is_none")]
     elastic_memory: Option<ElasticChange>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    shared_memory: Vec<SharedMemory>,
     /// Not supported.
     cpu_config: Option<Value>,
     mmds_config: Option<MmdsConfig>,
@@ -74,6 +77,7 @@ pub(super) async fn export_config(vmm: SharedVmm) -> Json<FullVmConfiguration> {
         serial_config: None,
         remote_memory: config.remote_memory,
         elastic_memory: config.resizing.elastic.map(|elastic| elastic.as_change(config.memory_mib)),
+        shared_memory: config.shared_memory.into_iter().map(SharedMemory::from).collect(),
         cpu_config: None,
         mmds_config: config.mmds.map(MmdsConfig::from),
         pmem: Some(Vec::new()),
@@ -110,7 +114,7 @@ impl FullVmConfiguration {
         }
         let drives = self.drives.unwrap_or_default();
         let nics = self.network_interfaces.unwrap_or_default();
-        let counts = (drives.len(), nics.len());
+        let counts = (drives.len(), nics.len(), self.shared_memory.len());
         for drive in drives {
             devices::put_drive(vmm.clone(), PathId(drive.drive_id.clone()), JsonBody(drive))
                 .await?;
@@ -123,10 +127,17 @@ impl FullVmConfiguration {
             )
             .await?;
         }
+        for memory in self.shared_memory {
+            let id =
+                memory.id.clone().ok_or(Fault::new("each of `shared-memory` needs an `id`"))?;
+            shared_memory::put_shared_memory(vmm.clone(), PathId(id), JsonBody(memory)).await?;
+        }
         let config = vmm.config();
         // A PUT replaces a device with the same id, so a duplicate shows as a missing device.
-        if (config.drives.len(), config.networks.len()) != counts {
-            return Err(Fault::new("two drives, or two network interfaces, have the same id"));
+        if (config.drives.len(), config.networks.len(), config.shared_memory.len()) != counts {
+            return Err(Fault::new(
+                "two drives, network interfaces or shared memories have the same id",
+            ));
         }
         put! { self.mmds_config => mmds::put_mmds_config }
         Ok(())

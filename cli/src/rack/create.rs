@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use clap::{ArgGroup, Args};
-use rack::{Client, DiskSpec, Name, NetworkSpec, Restart, VmSpec, VmView};
+use rack::{AttachmentSpec, Client, DiskSpec, Name, NetworkSpec, Restart, VmSpec, VmView};
 use text::units;
 use vm_types::FirmwareKind;
 
@@ -47,6 +47,9 @@ pub(super) struct Create {
     /// Add a NIC on this bridge [default: one on the rack's default network, if it has one]
     #[arg(long, value_name = "NAME")]
     bridge: Vec<Name>,
+    /// Attach this shared segment of the VM's project
+    #[arg(long, value_name = "NAME[,readonly]", value_parser = super::shared::parse_attachment)]
+    shared: Vec<AttachmentSpec>,
     /// Give the VM no NIC
     #[arg(long, conflicts_with = "bridge")]
     no_network: bool,
@@ -107,6 +110,7 @@ impl Create {
         spec.cache_mib = self.cache;
         spec.max_cache_mib = self.max_cache;
         spec.replicas = self.replicas;
+        spec.shared = self.shared;
         spec.no_network = self.no_network;
         if self.image.is_some() || self.disk_size.is_some() {
             let mut disk = DiskSpec::default();

@@ -6,7 +6,7 @@
 //! | `daemons`, `up`, `up_network` | Running a controller, an agent, or a whole small rack |
 //! | `supervise` | The parent process of each of an agent's VMMs |
 //! | `job` | An agent's confined work on disks, checkpoints and backups |
-//! | `vms`, `create`, `console`, `checkpoints`, `groups`, `bricks`, `networks`, `access` | The client commands |
+//! | `vms`, `create`, `console`, `checkpoints`, `shared`, `groups`, `bricks`, `networks`, `access` | The client commands |
 //! | `client` | What the client commands share |
 
 mod access;
@@ -20,6 +20,7 @@ mod daemons;
 mod groups;
 mod job;
 mod networks;
+mod shared;
 mod supervise;
 mod up;
 mod up_network;
@@ -54,6 +55,9 @@ enum Command {
     Console(console::Command),
     #[command(flatten)]
     Checkpoints(checkpoints::Command),
+    /// Manage memory that the VMs of a project share
+    #[command(subcommand)]
+    Shared(shared::Command),
     /// Run clones of a checkpoint behind one address, whose number follows their load
     #[command(subcommand)]
     Group(groups::Command),
@@ -77,6 +81,7 @@ impl Arguments {
             Command::Vms(command) => command.run(),
             Command::Console(command) => command.run(),
             Command::Checkpoints(command) => command.run(),
+            Command::Shared(command) => command.run(),
             Command::Group(command) => command.run(),
             Command::Network(command) => command.run(),
             Command::Bricks(command) => command.run(),

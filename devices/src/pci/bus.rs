@@ -10,7 +10,7 @@ use parking_lot::{Mutex, RwLock};
 use serde_bytes::ByteBuf;
 
 use super::bridges::HostBridge;
-use super::config::ConfigSpace;
+use super::config::{ConfigSpace, PCI_COMMAND};
 use crate::bus::read_bytes;
 use crate::{BusDevice, Device, DeviceState, StateError};
 
@@ -32,6 +32,11 @@ pub trait PciFunction: BusDevice {
 
     /// Returns the guest addresses of the BAR, or `None` while memory decoding is disabled.
     fn bar_range(&self) -> Option<Range<u64>>;
+
+    /// Turns the BARs off, so that KVM no longer has the function's doorbell or its memory.
+    fn disable(&self) {
+        self.write_config(PCI_COMMAND as u64, &[0]);
+    }
 }
 
 /// The PCI bus. As a [`BusDevice`], it is the pair of configuration ports.

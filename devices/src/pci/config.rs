@@ -14,12 +14,15 @@ pub(crate) const PCI_COMMAND: usize = 0x04;
 const PCI_STATUS: usize = 0x06;
 const PCI_CLASS_REVISION: usize = 0x08;
 const PCI_BASE_ADDRESS_0: usize = 0x10;
+const PCI_BASE_ADDRESS_2: usize = 0x18;
 pub(super) const PCI_SUBSYSTEM_VENDOR_ID: usize = 0x2c;
 const PCI_CAPABILITY_LIST: usize = 0x34;
 const PCI_INTERRUPT_LINE: usize = 0x3c;
 
 const PCI_COMMAND_MEMORY: u8 = 0x02;
 const PCI_COMMAND_MASTER: u8 = 0x04;
+/// The low bits of a BAR that has 64 bits, and is prefetchable.
+const BAR_64_PREFETCH: u64 = 0x0c;
 const PCI_STATUS_CAP_LIST: u8 = 0x10;
 const PCI_STATUS_INTERRUPT: u8 = 0x08;
 /// `PCI_COMMAND_INTX_DISABLE`, in the register's upper byte.
@@ -75,6 +78,22 @@ impl ConfigSpace {
     pub(crate) fn add_bar(&mut self, address: u32, size: u32) {
         self.define(PCI_BASE_ADDRESS_0, &address.to_le_bytes(), &size.wrapping_neg().to_le_bytes());
         self.define(PCI_COMMAND, &[0], &[PCI_COMMAND_MEMORY | PCI_COMMAND_MASTER]);
+    }
+
+    /// Adds BAR 2, for memory that is like RAM, at `address`. `size` must be a power of two.
+    pub(crate) fn add_memory_bar(&mut self, address: u64, size: u64) {
+        self.define(
+            PCI_BASE_ADDRESS_2,
+            &(address | BAR_64_PREFETCH).to_le_bytes(),
+            &size.wrapping_neg().to_le_bytes(),
+        );
+    }
+
+    /// Returns the guest address of BAR 2, or `None` while memory decoding is disabled.
+    pub(crate) fn memory_bar(&self) -> Option<u64> {
+        let bar =
+            u64::from_le_bytes(std::array::from_fn(|index| self.bytes[PCI_BASE_ADDRESS_2 + index]));
+        (self.bytes[PCI_COMMAND] & PCI_COMMAND_MEMORY != 0).then_some(bar & !BAR_64_PREFETCH)
     }
 
     /// Gives the function the pin INTA, which is wired to the interrupt `line`.

@@ -1,4 +1,4 @@
-//! A single PCI bus. Its devices each have one function and one BAR, and interrupt by MSI-X or INTx.
+//! A single PCI bus. Its devices each have one function and one BAR of registers, and interrupt by MSI-X or INTx.
 //!
 //! Registers are named as in Linux's `include/uapi/linux/pci_regs.h`.
 
@@ -11,7 +11,7 @@ mod msix;
 
 pub use bridges::HostBridge;
 pub use bus::{PciBus, PciFunction, PciWindow};
-pub(crate) use config::{ConfigSpace, Identity, PCI_COMMAND};
+pub(crate) use config::{ConfigSpace, Identity};
 pub use hotplug::PciHotplug;
 pub use intx::{IntxLines, IntxPin};
 pub(crate) use msix::Msix;

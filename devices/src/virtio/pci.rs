@@ -275,11 +275,6 @@ impl VirtioPci {
         Ok(Self { shared, config: config.into(), msix_control, worker })
     }
 
-    /// Turns the BAR off, so that KVM no longer has the device's doorbell.
-    pub fn disable(&self) {
-        self.write_config(crate::pci::PCI_COMMAND as u64, &[0]);
-    }
-
     /// Builds the configuration space, with a capability for each of virtio's structures.
     fn config_space(description: &Description, address: u32) -> ConfigSpace {
         let device =

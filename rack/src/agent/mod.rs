@@ -5,6 +5,7 @@
 //! | `settings` | The agent's configuration |
 //! | `worker` | The thread that looks after one VMM |
 //! | `reconciler`, `startup`, `polling` | The REST calls that bring a VMM to its desired state, start its VM, and poll it |
+//! | `attachments` | The REST calls that plug and unplug its shared segments |
 //! | `instance` | A VMM's folder and process, which outlive the agent |
 //! | `supervisor` | The VMM's parent process, which records its exit status |
 //! | `sandbox` | The user and the files that a VMM is confined to |
@@ -16,6 +17,7 @@
 //! | `balancer`, `haproxy` | A group's load balancer |
 //! | `tap`, `bridge`, `rtnetlink` | The tap devices behind a VM's NICs, and the bridge of a local rack |
 
+mod attachments;
 mod balancer;
 mod bridge;
 mod cache_sizing;

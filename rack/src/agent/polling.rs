@@ -171,7 +171,13 @@ impl Reconciler {
         let drives = info.stalled_drives.into_iter();
         let drives =
             drives.map(|drive| format!("drive {} is stalled: {}", drive.drive_id, drive.cause));
+        let attached = super::attachments::attached(&self.api);
+        report.attached = attached.iter().map(|shared| shared.id.clone()).collect();
+        let shared = attached
+            .into_iter()
+            .filter_map(|shared| Some(format!("shared segment {}: {}", shared.id, shared.cause?)));
         let problems = drives
+            .chain(shared)
             .chain(cause.or(migration_problem).or(schedule_problem).or(problem).or(size_problem));
         report.problem = problems.reduce(|all, next| format!("{all}; {next}"));
         Ok(report)

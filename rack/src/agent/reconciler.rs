@@ -16,11 +16,11 @@ use rest::{Client, ClientError};
 use serde_json::{Value, json};
 use vm_types::{ElasticReport, MemoryReport, MemoryState, MigrationReport, MigrationStatus};
 
-use super::AgentSettings;
 use super::home::HomeFolder;
 use super::instance::{FAILURE_FILE, Instance, STARTED_FILE};
 use super::polling::{InstanceInfo, LoadMeter};
 use super::startup::Startup;
+use super::{AgentSettings, attachments};
 use crate::messages::{DesiredVmm, Home, Power, Task, VmmReport, VmmState};
 
 /// The time between two checkpoints of a protected VM that sends no packets.
@@ -266,6 +266,7 @@ impl Reconciler {
             self.update_power(desired.power, &memory),
             if is_elastic { self.resize(desired) } else { Ok(()) },
             self.update_memory(desired, &memory),
+            attachments::update(&self.api, desired),
             self.protect(desired),
             desired
                 .checkpoint

@@ -18,7 +18,7 @@ use super::instance::Instance;
 use super::jobs::{JobSandbox, SandboxedJob, open_backup};
 use super::reconciler::Result;
 use super::sandbox::{self, Allowed};
-use super::{AgentSettings, tap};
+use super::{AgentSettings, attachments, tap};
 use crate::messages::{DesiredVmm, Origin, Source, Task, Template};
 use crate::{DiskSpec, VmSpec};
 
@@ -301,6 +301,7 @@ impl<'a> Startup<'a> {
             let body = json!({ "iface_id": format!("net{index}"), "host_dev_name": tap::name(self.number, index), "guest_mac": nic.mac });
             api.put(&format!("/network-interfaces/net{index}"), body)?;
         }
+        attachments::update(api, self.desired)?;
         Ok(api.put("/actions", json!({ "action_type": "InstanceStart" }))?)
     }
 

@@ -115,17 +115,18 @@ impl Rack {
         Ok(())
     }
 
-    /// Removes the project `name`. Fails while it has VMs, checkpoints or tokens.
+    /// Removes the project `name`. Fails while it has VMs, checkpoints, shared segments or tokens.
     pub(crate) fn remove_project(&mut self, name: &Name) -> Result<()> {
         self.project(name)?;
         let tokens = self.records.tokens.values().map(|token| &token.spec.project);
         if tokens
             .chain(self.records.vms.values().map(|vm| &vm.spec.project))
             .chain(self.records.checkpoints.values().map(|checkpoint| &checkpoint.spec.project))
+            .chain(self.records.shared.values().map(|shared| &shared.spec.project))
             .any(|project| project.as_ref() == Some(name))
         {
             return Err(RequestError::Conflict(format!(
-                "the project {name} still has VMs, checkpoints or tokens"
+                "the project {name} still has VMs, checkpoints, shared segments or tokens"
             )));
         }
         self.records.projects.remove(name);

@@ -25,6 +25,7 @@ impl Rack {
         if caller.role != Role::Admin {
             spec.check_confinement(project).map_err(RequestError::Forbidden)?;
         }
+        self.check_attachments(spec)?;
         // The default is fixed now, so that a later change of the maximum leaves the cache as it is.
         spec.cache_mib = Some(spec.cache_mib());
         check_cache(spec).and_then(|()| self.check_name_is_free(&spec.name))

@@ -77,6 +77,12 @@ impl Allocations {
                     reserved.saturating_sub(taken) * usize::from(run.stage < Stage::Fencing);
             }
         }
+        for shared in records.shared.values() {
+            for brick in &shared.grants {
+                allocations.by_brick.entry(brick.clone()).or_default().segments +=
+                    shared.segment.segments();
+            }
+        }
         let runs = records.vms.values().filter_map(|vm| vm.run.as_ref());
         let protections = runs.filter_map(|run| Some(&run.protection.as_ref()?.reserved));
         let checkpoints = records.checkpoints.values().map(|checkpoint| &checkpoint.grants);

@@ -172,9 +172,11 @@ impl Rack {
                     + report.leases.len()
                     + report.balancers.len()
                     + report.checkpoints.len()
+                    + report.shared.len()
                     == 0
             })
             && !self.has_checkpoints(brick)
+            && !self.has_shared(brick)
     }
 
     /// Records which bricks have fallen silent or come back, and advances those that are to be

@@ -101,6 +101,12 @@ impl Rack {
     ) -> Result<Name> {
         let (vm, run) = self.running_vm(caller, vm_name)?;
         let conflict = |cause: &str| RequestError::Conflict(format!("{vm_name} {cause}"));
+        if let Some(shared) = vm.spec.shared.first() {
+            return Err(conflict(&format!(
+                "has the shared segment {} attached, which a checkpoint cannot include; detach it first",
+                shared.name
+            )));
+        }
         let family = vm
             .home
             .as_ref()

@@ -9,7 +9,7 @@ use super::state::Rack;
 use crate::messages::{
     DesiredBalancer, DesiredJob, DesiredServer, DesiredState, DesiredVmm, Origin, Power, Task,
 };
-use crate::{Name, VmSpec};
+use crate::{AttachmentSpec, Name, VmSpec};
 
 /// A brick's desired state, and the last revision in which a VM or a checkpoint on it has changed.
 #[derive(Default, PartialEq)]
@@ -49,6 +49,13 @@ impl Rack {
                 plan_of(&mut plans, brick, checkpoint.revision)
                     .checkpoints
                     .insert(checkpoint.id, *reserved);
+            }
+        }
+        for (name, shared) in self.records.shared.iter() {
+            for brick in &shared.grants {
+                plan_of(&mut plans, brick, shared.revision)
+                    .shared
+                    .insert(name.to_string(), shared.segment.clone());
             }
         }
         for (number, job) in self.records.jobs.iter() {
@@ -108,6 +115,9 @@ impl Rack {
             .collect();
         let checkpoint =
             run.checkpoint.as_ref().and_then(|name| self.records.checkpoints.get(name));
+        let with_key = |AttachmentSpec { name, read_only }: &AttachmentSpec| {
+            Some((name.clone(), self.records.shared.get(name)?.key(*read_only)))
+        };
         for (vmm, task) in run.vmms().zip([task, Task::Receive]) {
             let is_boot = task == Task::Boot;
             let user_data = vm.spec.user_data.as_ref().filter(|_| is_boot).cloned();
@@ -129,6 +139,7 @@ impl Rack {
                 },
                 protection: run.protection.as_ref().map(|protection| protection.id),
                 checkpoint: checkpoint.map(|checkpoint| (checkpoint.id, checkpoint.home.clone())),
+                shared: vm.spec.shared.iter().filter_map(with_key).collect(),
             };
             let plan = plan_of(plans, &vmm.host, vm.revision);
             plan.vmms.insert(vmm.number, desired);

@@ -13,6 +13,7 @@
 //! | `lifecycle`, `migration`, `memory` | The next step for one VM |
 //! | `recovery`, `protection` | Ending, fencing and restarting a VM; taking it over instead |
 //! | `checkpoints`, `checkpoint_repair` | Taking, cloning and backing up checkpoints; keeping their replicas |
+//! | `shared`, `shared_repair` | Creating and attaching shared segments; keeping their replicas |
 //! | `groups`, `autoscaler` | A group's members and its balancer; how many members it needs |
 //! | `jobs` | Work on files and checkpoints, which any one agent does |
 //! | `networks` | The addresses of managed networks |
@@ -60,6 +61,8 @@ mod records;
 mod recovery;
 mod resizing;
 mod settings;
+mod shared;
+mod shared_repair;
 mod shedding;
 mod state;
 #[cfg(test)]

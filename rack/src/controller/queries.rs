@@ -114,6 +114,7 @@ impl Rack {
             working_set_mib: load.working_set_mib,
             current_cache_mib: load.cache_mib,
             addresses: addresses.collect(),
+            attached: report.map(|report| report.attached.clone()).unwrap_or_default(),
             vmm_version: report.and_then(|report| report.version.clone()),
             checkpoint_age_ms: report.and_then(|report| report.schedule.as_ref()?.age_ms),
             take_overs: vm.take_overs,

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use vm_types::{ElasticState, SEGMENT_MIB};
 
-use super::records::{Goal, Run, Stage, Vm};
+use super::records::{Goal, Run, Shared, Stage, Vm};
 use super::state::Rack;
 use crate::Name;
 
@@ -73,8 +73,8 @@ impl Rack {
         self.records.vms.values().filter(|vm| vm.goal == Goal::Running || vm.run.is_some())
     }
 
-    /// Returns the MiB of the checkpoints of `project`, not counting the protection of the VM `except`.
-    fn checkpoint_usage(&self, project: &Name, except: Option<&Name>) -> usize {
+    /// Returns the MiB of the checkpoints and the shared segments of `project`, not counting the protection of the VM `except`.
+    fn stored_usage(&self, project: &Name, except: Option<&Name>) -> usize {
         let checkpoints = self
             .records
             .checkpoints
@@ -84,10 +84,12 @@ impl Rack {
             .charged()
             .filter(|vm| Some(&vm.spec.name) != except)
             .map(|vm| (&vm.spec, protection_mib(vm)));
+        let shared = self.records.shared.values().filter(|shared| shared.project() == *project);
         checkpoints
             .chain(protections)
             .filter(|(spec, mib)| *mib > 0 && spec.project() == *project)
             .map(|(_, mib)| mib)
+            .chain(shared.map(Shared::charged_mib))
             .sum()
     }
 
@@ -96,7 +98,7 @@ impl Rack {
         let vms = self
             .charged()
             .filter(|vm| vm.spec.project() == *project && Some(&vm.spec.name) != except);
-        vms.fold([0, self.checkpoint_usage(project, except)], |[vcpus, mib], vm| {
+        vms.fold([0, self.stored_usage(project, except)], |[vcpus, mib], vm| {
             [vcpus + vm.spec.vcpus, mib + self.demand(vm).current.max(vm.target_mib.unwrap_or(0))]
         })
     }
@@ -145,8 +147,7 @@ impl Rack {
         let mut changes = Vec::new();
         for (project, vms) in projects {
             let quota = self.records.projects.get(&project).and_then(|limits| limits.memory_mib);
-            let quota =
-                quota.map(|quota| quota.saturating_sub(self.checkpoint_usage(&project, None)));
+            let quota = quota.map(|quota| quota.saturating_sub(self.stored_usage(&project, None)));
             let sizes = match quota {
                 Some(quota) => {
                     divide_quota(quota, &Vec::from_iter(vms.iter().map(|vm| self.demand(vm))))

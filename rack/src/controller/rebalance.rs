@@ -206,7 +206,9 @@ impl Rack {
                     }
                 } else {
                     let more = self.plan_memory_drain(&mut inventory, index);
-                    let Some(more) = more.filter(|_| !self.has_checkpoints(&names[index])) else {
+                    let Some(more) = more.filter(|_| {
+                        !self.has_checkpoints(&names[index]) && !self.has_shared(&names[index])
+                    }) else {
                         continue;
                     };
                     receivers.extend(more);

@@ -15,6 +15,7 @@ impl Rack {
         }
         self.reconcile_jobs();
         self.reconcile_checkpoints();
+        self.reconcile_shared();
         self.reconcile_groups();
         self.follow_consoles();
         self.share_quotas();

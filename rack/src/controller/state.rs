@@ -100,6 +100,8 @@ pub(crate) struct Rack {
     pub(super) group_soft_state: BTreeMap<Name, GroupSoftState>,
     /// For each checkpoint whose last repair has failed, when and why.
     pub(super) failed_repairs: BTreeMap<Name, (Duration, String)>,
+    /// For each shared segment that lacks a replica, why no brick can take one.
+    pub(super) shared_shortages: BTreeMap<Name, String>,
     /// When this leader first saw each job that has ended.
     pub(super) jobs_ended_at: BTreeMap<u64, Duration>,
     pub(super) consoles: Consoles,
@@ -113,6 +115,7 @@ impl Rack {
         let mut rack = Self {
             group_soft_state,
             failed_repairs,
+            shared_shortages: BTreeMap::new(),
             jobs_ended_at,
             consoles,
             settings,

@@ -14,7 +14,7 @@ mod vmm;
 use std::collections::BTreeMap;
 
 use net::Endpoint;
-use remote_mem::CheckpointId;
+use remote_mem::{CheckpointId, SharedId, SharedSegment, SharedStatus};
 use serde::{Deserialize, Serialize};
 use vm_types::CpuFeatures;
 
@@ -107,6 +107,8 @@ pub(crate) struct Report {
     pub(crate) checkpoints: BTreeMap<CheckpointId, usize>,
     /// The segments that the pages of all checkpoints fill, including those that only clones still need.
     pub(crate) sealed_segments: usize,
+    /// A memory brick's replicas of shared segments.
+    pub(crate) shared: BTreeMap<SharedId, SharedStatus>,
     /// Whether a memory brick wants to exit. The brick is drained for as long as this is set.
     pub(crate) stopping: bool,
 }
@@ -133,6 +135,8 @@ pub(crate) struct DesiredState {
     pub(crate) grants: BTreeMap<String, usize>,
     /// The segments to reserve for each checkpoint. Any other checkpoint is to be freed.
     pub(crate) checkpoints: BTreeMap<CheckpointId, usize>,
+    /// The shared segments to hold a replica of, by name. Any other replica is to be freed.
+    pub(crate) shared: BTreeMap<String, SharedSegment>,
     /// The load balancers to run, by number. Any other is to be stopped.
     pub(crate) balancers: BTreeMap<u64, DesiredBalancer>,
     pub(crate) jobs: BTreeMap<u64, DesiredJob>,

@@ -1,15 +1,16 @@
 //! The desired and the actual state of one VMM.
 
+use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr};
 use std::path::PathBuf;
 
 use net::Endpoint;
-use remote_mem::CheckpointId;
+use remote_mem::{CheckpointId, SharedSegment};
 use serde::{Deserialize, Serialize};
 use vm_types::{BrickReport, CpuFeatures, ElasticState, MemoryState, ScheduleReport};
 
 use super::Home;
-use crate::VmSpec;
+use crate::{Name, VmSpec};
 
 /// The state of a VMM process, as its agent sees it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -99,6 +100,8 @@ pub(crate) struct VmmReport {
     pub(crate) ignores_power_button: bool,
     /// The addresses that the guest has been seen to use, for each NIC.
     pub(crate) addresses: Vec<Vec<IpAddr>>,
+    /// The names of the shared segments that the guest has.
+    pub(crate) attached: Vec<String>,
     /// The schedule that protects the VM.
     pub(crate) schedule: Option<ScheduleReport>,
     /// The result of taking the desired checkpoint.
@@ -209,4 +212,7 @@ pub(crate) struct DesiredVmm {
     pub(crate) protection: Option<CheckpointId>,
     /// A checkpoint to take once, and the folder that is to keep it.
     pub(crate) checkpoint: Option<(CheckpointId, Home)>,
+    /// The shared segments to attach, each with the key that the VM gets.
+    #[serde(default)]
+    pub(crate) shared: BTreeMap<Name, SharedSegment>,
 }

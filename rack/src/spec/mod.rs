@@ -6,12 +6,14 @@ mod access;
 mod group;
 mod name;
 mod network;
+mod shared;
 mod vm;
 
 pub use access::{Project, Role, TokenSpec};
 pub use group::{GroupChange, GroupSpec};
 pub use name::Name;
 pub use network::Network;
+pub use shared::{AttachmentSpec, SharedSpec};
 pub use vm::{DiskSpec, NetworkSpec, Resize, Restart, VmSpec};
 pub(crate) use vm::{SHARED_FOLDER, check_path};
 

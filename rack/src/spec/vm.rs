@@ -1,5 +1,6 @@
 //! The specification of a VM, and changes to it.
 
+use std::collections::BTreeSet;
 use std::net::Ipv4Addr;
 use std::path::{Component, Path, PathBuf};
 
@@ -8,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 use vm_types::{FirmwareKind, SEGMENT_MIB};
 
-use super::{Name, Project, require};
+use super::{AttachmentSpec, Name, Project, require};
 
 /// The largest VM: 4 TiB.
 const MAX_MIB: usize = 4 << 20;
@@ -113,6 +114,9 @@ pub struct VmSpec {
     /// Up to 8 NICs. With none, the VM gets one on the rack's default network, if there is one.
     #[serde(default)]
     pub networks: Vec<NetworkSpec>,
+    /// Up to 8 shared segments. A VM with any cannot be protected, or have a checkpoint taken.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub shared: Vec<AttachmentSpec>,
     /// Whether the VM boots again if it is lost.
     #[serde(default)]
     pub restart: Restart,
@@ -128,7 +132,7 @@ fn default_vcpus() -> usize {
     1
 }
 
-fn default_replicas() -> usize {
+pub(super) fn default_replicas() -> usize {
     2
 }
 
@@ -256,6 +260,13 @@ impl VmSpec {
         )?;
         let devices = self.disks.len().max(self.networks.len());
         require(devices <= MAX_DEVICES, "a VM can have at most 8 disks and 8 networks")?;
+        require(self.shared.len() <= MAX_DEVICES, "a VM can have at most 8 shared segments")?;
+        let names = BTreeSet::from_iter(self.shared.iter().map(|attachment| &attachment.name));
+        require(names.len() == self.shared.len(), "a VM can attach a shared segment only once")?;
+        require(
+            !self.protect || names.is_empty(),
+            "a protected VM cannot have a shared segment, which would not go back in time with it",
+        )?;
         let length = self.cmdline.as_ref().map_or(0, String::len);
         require(length <= 1800, "cmdline can have at most 1800 bytes")?;
         let is_path = |(path, _): (&Path, _)| (1..=1024).contains(&path.as_os_str().len());

@@ -15,6 +15,8 @@ use super::lease::BrickLease;
 use super::ledger::Ledger;
 use super::memory::LeaseMemory;
 use super::session::Session;
+use super::shared;
+use crate::protocol::shared::SharedRequest;
 use crate::protocol::{
     AdminReply, AdminRequest, AttachReply, LendRequest, MAX_ADMIN_REQUEST_SIZE, PROTOCOL,
     RdmaAccess, holder,
@@ -22,11 +24,11 @@ use crate::protocol::{
 use crate::sys::verbs::{ProtectionDomain, QueuePair, QueuePairAddress};
 use crate::{BrickError, Channel, Epoch, RdmaError, SEGMENT_SIZE};
 
-/// The longest name of a lease or a checkpoint, in bytes.
-const MAX_NAME_LEN: usize = 128;
+/// The longest name of a lease, a checkpoint or a shared segment, in bytes.
+pub(super) const MAX_NAME_LEN: usize = 128;
 
 /// Serves one connection until it ends. `url` is that of the listener that has accepted it.
-pub(super) fn serve(ledger: &Ledger, stream: Stream, url: &Endpoint) {
+pub(super) fn serve(ledger: &Arc<Ledger>, stream: Stream, url: &Endpoint) {
     match (AdminHandler { ledger, stream: &Arc::new(stream), url }).run() {
         Ok(()) | Err(WireError::Closed) => {}
         Err(error @ WireError::Io(_)) => log::debug!("dropped a client: {error}"),
@@ -43,7 +45,8 @@ impl From<RdmaError> for BrickError {
 /// Returns the permission that a peer needs for `request`, if it needs any.
 fn required_permission(request: &AdminRequest) -> Option<Permission<'_>> {
     match request {
-        AdminRequest::Status => None,
+        // Whoever has a shared segment's key may use it, and that includes the other bricks.
+        AdminRequest::Status | AdminRequest::Shared(_) => None,
         AdminRequest::FreeSpace { name } | AdminRequest::Lend(LendRequest { name, .. }) => {
             Some(Permission::Borrow(holder(name)))
         }
@@ -57,9 +60,23 @@ fn required_permission(request: &AdminRequest) -> Option<Permission<'_>> {
     }
 }
 
+/// Sends `reply`, and then the descriptor of `file`, if one is given.
+pub(super) fn send_reply(
+    stream: &Stream,
+    reply: &AdminReply,
+    file: Option<&File>,
+) -> Result<(), WireError> {
+    net::send(stream, reply)?;
+    if let Some(file) = file {
+        let socket = UnixStream::from(OwnedFd::from(stream.socket().try_clone()?));
+        socket.send_with_fd(&[0_u8][..], file.as_raw_fd()).map_err(io::Error::from)?;
+    }
+    Ok(())
+}
+
 /// The server's end of one connection.
 struct AdminHandler<'a> {
-    ledger: &'a Ledger,
+    ledger: &'a Arc<Ledger>,
     stream: &'a Arc<Stream>,
     /// The URL of the listener, which determines the transport.
     url: &'a Endpoint,
@@ -84,7 +101,7 @@ impl AdminHandler<'_> {
         if let Some(permission) = required_permission(&request)
             && let Err(cause) = stream.authorize(permission)
         {
-            return self.send_reply(&AdminReply::Refused(BrickError::Other(cause)), None);
+            return send_reply(self.stream, &AdminReply::Refused(BrickError::Other(cause)), None);
         }
         let result = match request {
             AdminRequest::Status => Ok(AdminReply::Status(ledger.status())),
@@ -93,6 +110,7 @@ impl AdminHandler<'_> {
             | AdminRequest::Attach { brick, .. }
             | AdminRequest::Map { brick, .. }
             | AdminRequest::Checkpoint { brick, .. }
+            | AdminRequest::Shared(SharedRequest { brick, .. })
                 if brick != ledger.id =>
             {
                 Err(BrickError::OtherBrick)
@@ -119,8 +137,11 @@ impl AdminHandler<'_> {
                 Err(BrickError::Invalid)
             }
             AdminRequest::Checkpoint { id, key, name, .. } => {
-                self.send_reply(&AdminReply::Done, None)?;
+                send_reply(self.stream, &AdminReply::Done, None)?;
                 return CheckpointSession::new(ledger, stream, id, key, name).run();
+            }
+            AdminRequest::Shared(request) => {
+                return shared::serve(ledger, stream, self.is_local(), request);
             }
             AdminRequest::Fence(lineage) => ledger.fence(&lineage).map(|()| AdminReply::Done),
             AdminRequest::Map { .. } if !self.is_local() => {
@@ -133,7 +154,7 @@ impl AdminHandler<'_> {
                 };
                 match ledger.open(lease, &key).and_then(share) {
                     Ok((file, offsets)) => {
-                        return self.send_reply(&AdminReply::Mapped(offsets), Some(&file));
+                        return send_reply(self.stream, &AdminReply::Mapped(offsets), Some(&file));
                     }
                     Err(error) => Err(error),
                 }
@@ -161,17 +182,7 @@ impl AdminHandler<'_> {
                 }
             }
         };
-        self.send_reply(&result.unwrap_or_else(AdminReply::Refused), None)
-    }
-
-    /// Sends `reply`, and then the descriptor of `file`, if one is given.
-    fn send_reply(&self, reply: &AdminReply, file: Option<&File>) -> Result<(), WireError> {
-        net::send(&**self.stream, reply)?;
-        if let Some(file) = file {
-            let socket = UnixStream::from(OwnedFd::from(self.stream.socket().try_clone()?));
-            socket.send_with_fd(&[0_u8][..], file.as_raw_fd()).map_err(io::Error::from)?;
-        }
-        Ok(())
+        send_reply(self.stream, &result.unwrap_or_else(AdminReply::Refused), None)
     }
 
     /// Returns the lease's protection domain. A new one is opened on the best port for this
@@ -254,7 +265,7 @@ impl AdminHandler<'_> {
         let rdma =
             match queue.map_or(Ok(None), |(peer, epoch)| self.set_up_rdma(lease, &peer, epoch)) {
                 Ok(rdma) => rdma,
-                Err(error) => return self.send_reply(&AdminReply::Refused(error), None),
+                Err(error) => return send_reply(self.stream, &AdminReply::Refused(error), None),
             };
         // Only a remote control connection may time out: the other channels have no heartbeat, and
         // a local client's death closes its sockets.
@@ -266,7 +277,7 @@ impl AdminHandler<'_> {
             if shares_memory { lease.with_memory(LeaseMemory::open_read_only)? } else { None };
         let reply =
             AttachReply { shaping: self.ledger.settings.shaping, shared: file.is_some(), rdma };
-        self.send_reply(&AdminReply::Attached(reply), file.as_ref())?;
+        send_reply(self.stream, &AdminReply::Attached(reply), file.as_ref())?;
         drop(file);
         Session::new(self.ledger, lease, self.stream).run()
     }

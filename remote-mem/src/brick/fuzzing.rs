@@ -2,6 +2,7 @@
 
 #![allow(clippy::unwrap_used, reason = "a panic is how a fuzz target fails")]
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
@@ -18,6 +19,7 @@ use super::{Brick, BrickHandover, BrickSettings, admin};
 use crate::fuzzing::{next_connection, stream};
 use crate::host::HostMemory;
 use crate::identity::{BrickId, Key, random};
+use crate::protocol::shared::{Member, Membership};
 use crate::protocol::{Address, LendRequest, Run};
 use crate::{Channel, Epoch, LeaseId, PAGE_SIZE, SEGMENT_SIZE};
 
@@ -35,12 +37,23 @@ fn delete_checkpoints(ledger: &Ledger) {
     }
 }
 
+/// Makes the brick the primary of shared segment 1, whose key is all ones.
+fn add_shared_segment(ledger: &Arc<Ledger>, url: &Endpoint) {
+    let members = vec![Member { brick: ledger.id, url: url.clone(), since: 1 }];
+    let (id, membership) = (LeaseId(1), Membership { term: 1, losses: 0, members });
+    ledger.create_shared(id, "data", Key([1; _]), 1 << 20, Some(membership)).unwrap();
+    while !ledger.find_shared(id).unwrap().view().is_primary {
+        std::thread::yield_now();
+    }
+}
+
 /// Serves the connections in `data` one after another, on brick 1. They must not harm lease 1, whose
 /// key they lack, and must leak no segment.
 pub fn brick_server(data: &[u8]) {
     let budget = settings().memory_budget(HostMemory::new()).unwrap();
     let mut ledger = Ledger::new(settings(), budget, None).unwrap();
-    ledger.id = BrickId(1);
+    (ledger.id, ledger.is_isolated) = (BrickId(1), true);
+    let ledger = Arc::new(ledger);
 
     let (id, key, epoch) = (LeaseId(1), Key(random()), Epoch { counter: 1, nonce: 1 });
     let name = "bystander".into();
@@ -67,6 +80,9 @@ pub fn brick_server(data: &[u8]) {
     bystander.with_memory(piece).slice().copy_from(&MARK);
 
     let (mut input, url) = (Input(data), Endpoint::Unix("brick".into()));
+    if data.windows(6).any(|word| word == b"Shared") {
+        add_shared_segment(&ledger, &url);
+    }
     while !input.is_empty() {
         with_peer(&next_connection(&mut input), |socket| {
             admin::serve(&ledger, stream(socket), &url)
@@ -77,6 +93,7 @@ pub fn brick_server(data: &[u8]) {
         let _ = ledger.reclaim(lease.id, Duration::ZERO);
     }
     delete_checkpoints(&ledger);
+    ledger.set_shared(&BTreeMap::new());
     assert_eq!(ledger.status().free_segments, SEGMENTS - 1);
     let mut found = [0_u8; PAGE_SIZE];
     bystander

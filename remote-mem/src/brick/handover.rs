@@ -17,9 +17,10 @@ use nix::sys::memfd::{MFdFlags, memfd_create};
 use serde::{Deserialize, Serialize};
 
 use super::saved_layers::{SavedCheckpoint, SavedLayer, SavedTop};
+use super::shared::SavedReplica;
 use crate::identity::{BrickId, Key, Lineage, SegmentId};
 use crate::protocol::PROTOCOL;
-use crate::{CheckpointId, Epoch, Error, LeaseId, Result, sys};
+use crate::{CheckpointId, Epoch, Error, LeaseId, Result, SharedId, sys};
 
 /// The version of the ledger's format. A field that has a default can be added within one.
 const LEDGER_VERSION: u32 = 2;
@@ -51,6 +52,8 @@ pub(super) struct SavedLedger {
     pub(super) leases: BTreeMap<LeaseId, SavedLease>,
     pub(super) layers: Vec<SavedLayer>,
     pub(super) checkpoints: BTreeMap<CheckpointId, SavedCheckpoint>,
+    #[serde(default)]
+    pub(super) shared: BTreeMap<SharedId, SavedReplica>,
 }
 
 /// The saved form of one lease.

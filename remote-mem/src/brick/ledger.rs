@@ -5,15 +5,16 @@
 //! lease.
 
 mod checkpoints;
+mod shared;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::io;
 use std::path::PathBuf;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use net::Endpoint;
+use net::{Endpoint, Tls};
 use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 
 use super::budget::MemoryBudget;
@@ -24,12 +25,13 @@ use super::memory::LeaseMemory;
 use super::memory_file::MemoryFile;
 use super::saved_layers::{LayerSaver, RestoredLayers};
 use super::settings::BrickSettings;
+use super::shared::{Replica, Workers};
 use super::slab::SealedPages;
 use crate::extent::EXTENT_SIZE;
 use crate::identity::{BrickId, Key, SegmentId, random};
 use crate::protocol::{LendRequest, holder};
 use crate::{
-    BrickError, BrickStatus, CheckpointId, Epoch, Error, LeaseId, PAGE_SIZE, SEGMENT_SIZE,
+    BrickError, BrickStatus, CheckpointId, Epoch, Error, LeaseId, PAGE_SIZE, SEGMENT_SIZE, SharedId,
 };
 
 /// After this time, a request for segments is answered with those that are ready.
@@ -50,15 +52,21 @@ pub(super) struct Ledger {
     /// Whether the ledger has been handed to a successor. Every change holds this lock for reading.
     is_handed_over: RwLock<bool>,
     pub(super) memo: Mutex<String>,
+    /// The certificate with which the brick connects to the other replicas of its shared segments.
+    pub(super) tls: OnceLock<Tls>,
+    /// Whether the brick must connect to no other, because its clients are a fuzzer.
+    pub(super) is_isolated: bool,
+    pub(super) workers: Workers,
 }
 
 struct Accounts {
     leases: BTreeMap<LeaseId, Arc<BrickLease>>,
     checkpoints: BTreeMap<CheckpointId, BrickCheckpoint>,
+    shared: BTreeMap<SharedId, Arc<Replica>>,
     /// The leases and checkpoints that have ended most recently, so that a late request cannot
     /// create one again.
     ended: VecDeque<(LeaseId, Key)>,
-    /// The capacity that no lease has. The `sealed` pages take a part of it.
+    /// The capacity that no lease and no shared segment has. The `sealed` pages take a part of it.
     unlent_segments: usize,
     sealed: Arc<SealedPages>,
     next_segment_id: u32,
@@ -157,6 +165,7 @@ impl Ledger {
                 leases: BTreeMap::new(),
                 ended: VecDeque::new(),
                 checkpoints: BTreeMap::new(),
+                shared: BTreeMap::new(),
                 unlent_segments: capacity,
                 sealed: Arc::default(),
                 next_segment_id: 1,
@@ -168,6 +177,9 @@ impl Ledger {
             is_restarting: false.into(),
             is_handed_over: false.into(),
             memo: Mutex::default(),
+            tls: OnceLock::new(),
+            is_isolated: false,
+            workers: Workers::default(),
         };
         if let Some(handover) = predecessor {
             ledger.restore(handover).map_err(Error::Handover)?;
@@ -191,7 +203,12 @@ impl Ledger {
         for (id, checkpoint) in &saved.checkpoints {
             accounts.checkpoints.insert(*id, layers.restore_checkpoint(checkpoint)?);
         }
-        let lent: usize = saved.leases.values().map(|lease| lease.segments.len()).sum();
+        for (id, replica) in &saved.shared {
+            accounts.shared.insert(*id, Replica::restore(*id, replica, handover)?.into());
+        }
+        let shared = accounts.shared.values().map(|replica| replica.segments());
+        let lent: usize =
+            saved.leases.values().map(|lease| lease.segments.len()).chain(shared).sum();
         let used = lent + accounts.sealed.segments_with(0);
         if used > accounts.unlent_segments {
             let mib = used * (SEGMENT_SIZE >> 20);
@@ -239,6 +256,12 @@ impl Ledger {
             }
             files.push(lease.with_memory(|memory| memory.file().clone()));
         }
+        let mut shared = BTreeMap::new();
+        for replica in self.shared() {
+            let (saved, file) = replica.hand_over()?;
+            shared.insert(replica.id, saved);
+            files.push(file);
+        }
         if let Some(memory_file) = &self.memory_file {
             files.push(memory_file.file.clone());
         }
@@ -254,6 +277,7 @@ impl Ledger {
             leases,
             layers: layers.layers,
             checkpoints,
+            shared,
         };
         files.extend(layers.files);
         BrickHandover::new(ledger, files)
@@ -292,6 +316,7 @@ impl Ledger {
                 .map(|(id, checkpoint)| checkpoint.status(*id))
                 .collect(),
             sealed_bytes,
+            shared: self.shared().iter().map(|replica| replica.status()).collect(),
         }
     }
 
@@ -315,6 +340,7 @@ impl Ledger {
             leases: Vec::new(),
             checkpoints: Vec::new(),
             sealed_bytes: 0,
+            shared: Vec::new(),
         }
     }
 
@@ -458,8 +484,14 @@ impl Ledger {
         Ok(())
     }
 
-    /// Frees the checkpoint `id` or, if there is none, the orphaned lease.
+    /// Frees the shared segment's replica or the checkpoint `id` or, if there is none, the orphaned lease.
     pub(super) fn reclaim_for_operator(&self, id: LeaseId) -> Result<(), BrickError> {
+        if let Ok(replica) = self.find_shared(id) {
+            return match replica.view().attached {
+                0 => self.delete_shared(&replica),
+                _ => Err(BrickError::InUse),
+            };
+        }
         let key = self.accounts.lock().checkpoints.get(&id).map(|checkpoint| checkpoint.key);
         match key {
             Some(key) => self.delete_checkpoint(id, &key),

@@ -10,6 +10,7 @@
 //! | `segment`, `slab` | One segment of a lease; the mapping of a segment or a layer |
 //! | `layer`, `sealing` | The copy-on-write layers that checkpoints and leases share, and making them |
 //! | `checkpoint`, `checkpoint_session` | One checkpoint, and the requests about it |
+//! | `shared` | Shared segments: their replicas, locks and doorbells, and functions over them |
 //! | `settings`, `budget` | What to lend, and how much of the host's RAM may be used |
 //! | `handover`, `saved_layers` | Passing everything to a new process, for a restart |
 
@@ -30,6 +31,7 @@ mod sealing;
 mod segment;
 mod session;
 mod settings;
+mod shared;
 mod slab;
 #[cfg(test)]
 pub(crate) mod tests;
@@ -44,10 +46,12 @@ use net::{Endpoint, Listener};
 pub use handover::BrickHandover;
 use ledger::Ledger;
 pub use settings::BrickSettings;
+pub use shared::ComputeSettings;
+use shared::Keeper;
 
 use crate::host::HostMemory;
 use crate::protocol::HEARTBEAT_INTERVAL;
-use crate::{BrickStatus, CheckpointId, Error, Result};
+use crate::{BrickStatus, CheckpointId, Error, Result, SharedSegment};
 
 /// How often a brick looks for layers that are no longer shared.
 const MERGE_INTERVAL: Duration = Duration::from_millis(500);
@@ -98,6 +102,12 @@ impl Brick {
             handover.invalidate().map_err(Error::Handover)?;
         }
         ledger.start_freeing_layers();
+        if let Some(tls) = listeners.iter().find_map(Listener::tls) {
+            ledger.tls.get_or_init(|| tls.clone());
+        }
+        for replica in ledger.shared() {
+            Keeper::new(&ledger, replica).start(Arc::downgrade(&ledger))?;
+        }
         let weak_ledger = Arc::downgrade(&ledger);
         crate::spawn("merger", move || {
             let wait = || {
@@ -146,6 +156,12 @@ impl Brick {
         self.ledger.set_checkpoint_grants(grants);
     }
 
+    /// Makes the brick hold a replica of each of `segments`, by their names, and frees all others. The
+    /// segments must have their keys for writing.
+    pub fn grant_shared(&self, segments: &BTreeMap<String, SharedSegment>) {
+        self.ledger.set_shared(segments);
+    }
+
     /// Returns the brick's unique id, in hexadecimal. A successor has the same one.
     pub fn identity(&self) -> String {
         format!("{:016x}", self.ledger.id.0)
@@ -179,6 +195,9 @@ impl Brick {
         if !self.ledger.leases().is_empty() {
             std::thread::sleep(2 * HEARTBEAT_INTERVAL);
         }
+        for replica in self.ledger.shared() {
+            Keeper::new(&self.ledger, replica).announce_restart();
+        }
         let endpoints = self.endpoints().cloned().collect();
         self.ledger.hand_over(endpoints).map_err(Error::system("hand the memory over"))
     }
@@ -200,5 +219,6 @@ impl Drop for Brick {
         for lease in self.ledger.leases().values() {
             lease.end();
         }
+        self.ledger.shared().iter().for_each(|replica| replica.end());
     }
 }

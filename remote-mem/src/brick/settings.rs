@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::budget::MemoryBudget;
 use crate::host::HostMemory;
-use crate::{Error, RdmaSettings, Result, SEGMENT_SIZE, Shaping};
+use crate::{ComputeSettings, Error, RdmaSettings, Result, SEGMENT_SIZE, Shaping};
 
 /// What a [`crate::Brick`] lends, and how.
 #[derive(Clone, Debug)]
@@ -27,6 +27,8 @@ pub struct BrickSettings {
     pub rdma: RdmaSettings,
     /// Whether the brick refuses to lend until the first call of [`crate::Brick::grant`].
     pub needs_grants: bool,
+    /// How the brick runs functions over its shared segments. By default it runs none.
+    pub compute: Option<ComputeSettings>,
 }
 
 impl BrickSettings {
@@ -41,6 +43,7 @@ impl BrickSettings {
             memory_file: None,
             rdma: RdmaSettings::default(),
             needs_grants: false,
+            compute: None,
         }
     }
 

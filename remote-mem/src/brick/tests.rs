@@ -41,6 +41,11 @@ impl Brick {
         self.endpoints().next().unwrap().clone()
     }
 
+    /// Has a session of a shared segment time out. Returns whether it has ended on this brick.
+    pub(crate) fn expire(&self, session: crate::protocol::shared::SessionId) -> bool {
+        self.ledger.shared().iter().all(|replica| replica.expire(session))
+    }
+
     /// Closes every connection, even in the middle of a request.
     pub(crate) fn hang_up(&self) {
         self.ledger.leases().values().for_each(|lease| lease.hang_up());

@@ -150,6 +150,20 @@ impl Region {
         Ok(())
     }
 
+    /// Replaces all of an unused region with a shared mapping of `file`, which must be as large.
+    pub fn map_file(&self, file: &File, is_writable: bool) -> Result<()> {
+        assert!(self.uffd.get().is_none());
+        let protection = libc::PROT_READ | if is_writable { libc::PROT_WRITE } else { 0 };
+        let (size, flags) = (self.pages * PAGE_SIZE, libc::MAP_SHARED | libc::MAP_FIXED);
+        // SAFETY: the call atomically replaces our own mapping, into which no reference points.
+        let mapped = unsafe {
+            libc::mmap(self.as_ptr().cast(), size, protection, flags, file.as_raw_fd(), 0)
+        };
+        Errno::result(mapped).map_err(Error::system("map shared memory"))?;
+        let _ = self.madvise(0..self.pages, libc::MADV_DONTDUMP);
+        Ok(())
+    }
+
     /// Backs the private pages, which must be unused, with a new memfd. They cannot be paged
     /// afterwards.
     pub fn back_with_memfd(&mut self) -> Result<()> {
@@ -215,7 +229,7 @@ impl Region {
         self.mapping.as_ptr().wrapping_add(self.start)
     }
 
-    fn page_slice(&self, page: Page) -> VolatileSlice<'_> {
+    pub(crate) fn page_slice(&self, page: Page) -> VolatileSlice<'_> {
         assert!(page.index() < self.pages, "a page outside the region");
         self.mapping
             .get_slice(self.start + page.offset(), PAGE_SIZE)
@@ -388,6 +402,11 @@ impl Region {
     /// Undoes [`Self::write_protect`], and wakes the threads that are blocked on `pages`.
     pub(crate) fn allow_writes(&self, pages: Range<usize>) {
         self.set_write_protection(self, pages, false);
+    }
+
+    /// Wakes the threads that are blocked on `pages`, so that they try again.
+    pub(crate) fn wake(&self, pages: Range<usize>) {
+        self.uffd().wake(self.addresses(pages));
     }
 
     /// Makes the `pages` that have been moved to `area` writable. Linux moves a page that is in swap

@@ -68,7 +68,7 @@ impl UserfaultSupport {
 #[derive(Debug)]
 pub(crate) struct Uffd {
     descriptor: Userfaultfd,
-    pub(super) support: UserfaultSupport,
+    pub(crate) support: UserfaultSupport,
     /// Whether write protection must be checked, and not trusted: see [`can_lose_protection`].
     pub(crate) can_lose_protection: bool,
 }

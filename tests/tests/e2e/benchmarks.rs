@@ -57,6 +57,15 @@ fn checkpoints_and_clones_are_timed_beside_qemu_s_save_and_restore() -> TestResu
 }
 
 #[test]
+fn shared_segments_are_timed_beside_paged_ram_and_are_stored_once() -> TestResult {
+    let (table, results) =
+        bench("shared --data 32M --cache 8M --vms 2 --large 16M --operations 1000 --runs 1")?;
+    assert_eq!(table.lines().count(), (1 + 11) + 2, "{table}");
+    assert_eq!(results["rows"][0]["runs"], serde_json::json!([[32.0, 32.0]]));
+    Ok(())
+}
+
+#[test]
 fn the_work_lost_to_a_migration_is_reported_for_each_cache() -> TestResult {
     let (_, results) = bench(
         "migrate --large-hot-set --sizes 64M --cache 16M,all --hot 4M --modes auto --runs 1 --max-recovery 2s",

@@ -37,5 +37,6 @@ mod refusals;
 mod replicas;
 mod resizing;
 mod security;
+mod shared;
 mod snapshots;
 mod storage;

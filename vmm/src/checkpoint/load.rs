@@ -112,7 +112,7 @@ impl Loader<'_> {
         if let Some(remote) = &mut config.remote_memory {
             remote.bricks = checkpoint.wanted().to_vec();
         }
-        self.overrides.apply(config)?;
+        config.check_savable().and(self.overrides.apply(config))?;
         check_supported(config)?;
         *config = with_absolute_paths(config.clone())?;
         let folder = disk_folder::of_checkpoint(&self.path, &checkpoint);

@@ -129,7 +129,7 @@ impl Checkpoints {
         self.schedule.lock().as_ref().map(|schedule| schedule.report(machine))
     }
 
-    fn schedule_settings(&self) -> Option<ScheduleSettings> {
+    pub(crate) fn schedule_settings(&self) -> Option<ScheduleSettings> {
         self.schedule.lock().as_ref().map(|schedule| schedule.settings.clone())
     }
 

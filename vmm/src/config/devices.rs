@@ -99,12 +99,13 @@ pub struct FileSystem {
     pub socket: PathBuf,
 }
 
-/// A drive or a NIC, by its id. Those are the devices that can be plugged and unplugged.
+/// A drive, a NIC or shared memory, by its id. Those are the devices that can be plugged and unplugged.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[allow(missing_docs, reason = "the names say it")]
 pub enum DeviceId {
     Drive(String),
     Network(String),
+    SharedMemory(String),
 }
 
 impl DeviceId {
@@ -113,6 +114,7 @@ impl DeviceId {
         match self {
             Self::Drive(id) => format!("drive {id}"),
             Self::Network(id) => format!("network {id}"),
+            Self::SharedMemory(id) => format!("shared memory {id}"),
         }
     }
 }

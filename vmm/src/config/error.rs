@@ -45,6 +45,16 @@ pub enum ConfigError {
     NotOverridden(String),
     #[error("a cache of {0} MiB is too small to run in; give it at least {MIN_CACHE_MIB} MiB")]
     Cache(usize),
+    #[error(
+        "shared memory would take {shared_mib} MiB of the VM's cache of {cache_mib} MiB, and leave its RAM too \
+         little; give the VM a larger cache"
+    )]
+    SharedCache { shared_mib: usize, cache_mib: usize },
+    #[error(
+        "a VM with the shared memory {0:?} cannot have a snapshot or a checkpoint: the segment and its locks \
+         would go on changing without it; detach that first"
+    )]
+    SharedState(String),
     #[error("max_stall_percent is {0}; it must be from 0 to 100, where 0 keeps the whole cache")]
     MaxStall(f64),
     #[error("no brick has been named; start one with `brickvm brick`, and give its URL")]

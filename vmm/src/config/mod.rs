@@ -9,6 +9,7 @@ mod firmware;
 mod limits;
 mod overrides;
 pub(crate) mod remote_memory;
+mod shared_memory;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -31,6 +32,7 @@ use limits::{
     MIN_MEMORY_MIB, MIN_MTU,
 };
 pub use overrides::{DriveOverride, NetworkOverride, Overrides};
+pub use shared_memory::SharedMemory;
 
 use crate::x86;
 
@@ -77,6 +79,8 @@ pub struct VmConfig {
     pub vsock: Option<Vsock>,
     /// The virtio-fs devices.
     pub file_systems: Vec<FileSystem>,
+    /// The ivshmem devices.
+    pub shared_memory: Vec<SharedMemory>,
     /// Whether the VM has an i8042 keyboard, for Ctrl-Alt-Del.
     pub keyboard: bool,
     /// Whether virtio devices use MMIO instead of PCI. `pci=off` on the command line does the same.
@@ -110,6 +114,7 @@ impl Default for VmConfig {
             entropy_limit: RateLimit::default(),
             vsock: None,
             file_systems: Vec::new(),
+            shared_memory: Vec::new(),
             keyboard: false,
             mmio: false,
             slots: BTreeMap::new(),
@@ -192,7 +197,7 @@ impl VmConfig {
         )?;
         let slots = self.host_bridge().first_slot()..PciBus::SLOTS;
         ensure(
-            self.virtio_device_count() <= slots.len(),
+            self.virtio_device_count() + self.shared_memory.len() <= slots.len(),
             ConfigError::TooManyDevices(slots.len()),
         )?;
         let has_valid_slots = self.slots.values().all(|slot| slots.contains(slot));
@@ -203,6 +208,7 @@ impl VmConfig {
         ensure_distinct("PCI slot", self.slots.values())?;
         self.check_firmware()?;
         self.check_mmds()?;
+        self.check_shared_memory()?;
         let queues = self.drives.iter().map(|drive| drive.queues);
         for count in queues.chain(self.networks.iter().map(|network| network.queues)).flatten() {
             ensure((1..=MAX_QUEUES).contains(&count), ConfigError::Queues(count))?;
@@ -212,12 +218,14 @@ impl VmConfig {
         let drives = self.drives.iter().map(|drive| &drive.id);
         let networks = self.networks.iter().map(|network| &network.id);
         let partitions = self.drives.iter().filter_map(|drive| drive.partuuid.as_ref());
-        for id in drives.clone().chain(networks.clone()).chain(partitions) {
+        let shared = self.shared_memory.iter().map(|memory| &memory.id);
+        for id in drives.clone().chain(networks.clone()).chain(shared.clone()).chain(partitions) {
             let is_plain =
                 id.chars().all(|letter| letter.is_alphanumeric() || "-_.".contains(letter));
             ensure(is_plain && (1..=MAX_ID_LEN).contains(&id.len()), ConfigError::Id(id.clone()))?;
         }
         ensure_distinct("id", drives).and(ensure_distinct("id", networks))?;
+        ensure_distinct("id", shared)?;
         ensure_distinct("tap", self.networks.iter().map(|network| &network.tap))?;
         ensure_distinct("MAC address", self.networks.iter().map(|network| network.mac))?;
         for mtu in self.networks.iter().filter_map(|network| network.mtu) {
@@ -266,10 +274,13 @@ impl VmConfig {
         missing.map_or(Ok(()), |id| Err(ConfigError::NoSuch("network interface", id.clone())))
     }
 
-    /// The VM's drives and NICs.
+    /// The VM's drives, NICs and shared memory.
     pub fn pluggable_devices(&self) -> impl Iterator<Item = DeviceId> {
         let drives = self.drives.iter().map(|drive| DeviceId::Drive(drive.id.clone()));
-        drives.chain(self.networks.iter().map(|nic| DeviceId::Network(nic.id.clone())))
+        let nics = self.networks.iter().map(|nic| DeviceId::Network(nic.id.clone()));
+        drives.chain(nics).chain(
+            self.shared_memory.iter().map(|memory| DeviceId::SharedMemory(memory.id.clone())),
+        )
     }
 
     pub(crate) fn host_bridge(&self) -> HostBridge {
@@ -309,7 +320,12 @@ impl VmConfig {
     /// Fails if the VM cannot be migrated or saved in a snapshot.
     pub(crate) fn check_migratable(&self) -> Result<(), ConfigError> {
         let cause = "a VM with a vhost-user device cannot be migrated or saved: that device's state is in another process";
-        ensure(!self.has_vhost_user(), ConfigError::VhostUser(cause))
+        ensure(!self.has_vhost_user(), ConfigError::VhostUser(cause))?;
+        let cause = "a VM whose ivshmem device maps a plain file cannot be migrated or saved; put it on a shared segment";
+        ensure(
+            self.shared_memory.iter().all(|memory| memory.segment.is_some()),
+            ConfigError::Invalid(cause),
+        )
     }
 
     fn user_command_line(&self) -> &str {

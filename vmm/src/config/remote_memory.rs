@@ -31,7 +31,7 @@ pub(crate) fn validate(remote: &RemoteMemory) -> Result<(), ConfigError> {
 }
 
 /// Converts the user's settings into the pager's.
-pub(crate) fn pager_settings(remote: &RemoteMemory) -> PagerSettings {
+pub(super) fn pager_settings(remote: &RemoteMemory) -> PagerSettings {
     let mut settings = PagerSettings::new(remote.cache_mib.saturating_mul(1 << 20));
     settings.max_dirty = remote.max_dirty_mib.saturating_mul(1 << 20);
     settings.max_stall = Some(remote.max_stall_percent / 100.0).filter(|share| *share > 0.0);

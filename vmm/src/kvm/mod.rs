@@ -15,7 +15,7 @@ use kvm_ioctls::Kvm;
 pub(crate) use dirty_log::DirtyLog;
 pub(crate) use throttle::Throttle;
 pub(crate) use vcpu::{Buses, Vcpu, VcpuThreads};
-pub(crate) use vm::{Rom, StopReason, Vm};
+pub(crate) use vm::{DeviceMemory, Rom, StopReason, Vm};
 
 use crate::{Error, Result};
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use devices::{Chipset, DirtyBitmap, Memory, PowerRequest, SharedRange};
+use devices::{Chipset, DirtyBitmap, Memory, PciBus, PowerRequest, SharedRange};
 use kvm_bindings::{
     KVM_MEM_LOG_DIRTY_PAGES, KVM_MEM_READONLY, kvm_msi, kvm_userspace_memory_region,
 };
@@ -29,7 +29,9 @@ pub(crate) enum StopReason {
 
 /// Boot RAM and the hot-plug area have the slots before this one.
 const FIRST_ROM_SLOT: u32 = 3;
-const FIRST_SEGMENT_SLOT: u32 = FIRST_ROM_SLOT + 2;
+/// Each PCI slot has one, for its device's memory.
+const FIRST_DEVICE_SLOT: u32 = FIRST_ROM_SLOT + 2;
+const FIRST_SEGMENT_SLOT: u32 = FIRST_DEVICE_SLOT + PciBus::SLOTS as u32;
 
 /// A second, read-only view of some of the low RAM. The guest's writes to it reach the MMIO bus.
 #[derive(Clone, Copy)]
@@ -39,6 +41,14 @@ pub(crate) struct Rom {
     pub(crate) address: u64,
     pub(crate) ram_address: u64,
     pub(crate) size: usize,
+}
+
+/// A PCI device's memory, which is not a part of the guest's RAM.
+pub(crate) struct DeviceMemory {
+    pub(crate) address: u64,
+    pub(crate) region: Arc<Region>,
+    /// If not, the guest's writes reach the MMIO bus, and are dropped there.
+    pub(crate) is_writable: bool,
 }
 
 /// KVM's memory slots, by number: the RAM that the guest can reach.
@@ -55,6 +65,8 @@ pub(crate) struct Vm {
     region: Arc<Region>,
     pub(super) layout: Layout,
     pub(super) slots: Mutex<MemorySlots>,
+    /// The memory of PCI devices that the guest can reach, by their slots.
+    device_memory: Mutex<BTreeMap<u8, DeviceMemory>>,
     /// The first request to stop that the monitor has yet to act on.
     pub(crate) stop: Mutex<Option<StopReason>>,
     on_stop: Box<dyn Fn() + Send + Sync>,
@@ -87,6 +99,7 @@ impl Vm {
             region,
             layout,
             slots,
+            device_memory: Mutex::default(),
             stop: Mutex::new(None),
             on_stop: Box::new(on_stop),
             pulse_lock: Mutex::default(),
@@ -139,6 +152,36 @@ impl Vm {
         // SAFETY: the region is only ever copied from and to, and every vCPU keeps it mapped.
         unsafe { self.fd.set_user_memory_region(slot) }
             .map_err(Error::system("give the guest its RAM"))
+    }
+
+    /// Replaces the `memory` that the device in `pci_slot` shows to the guest.
+    pub(crate) fn set_device_memory(
+        &self,
+        pci_slot: u8,
+        memory: Option<DeviceMemory>,
+    ) -> Result<()> {
+        let (mut mapped, slot) =
+            (self.device_memory.lock(), FIRST_DEVICE_SLOT + u32::from(pci_slot));
+        let set = |region| {
+            // SAFETY: a region is only ever copied from and to, and `device_memory` keeps it mapped for as
+            // long as the slot exists.
+            unsafe { self.fd.set_user_memory_region(region) }
+                .map_err(Error::system("map a device's memory"))
+        };
+        if mapped.contains_key(&pci_slot) {
+            set(kvm_userspace_memory_region { slot, ..Default::default() })?;
+            mapped.remove(&pci_slot);
+        }
+        let Some(memory) = memory else { return Ok(()) };
+        set(kvm_userspace_memory_region {
+            slot,
+            flags: if memory.is_writable { 0 } else { KVM_MEM_READONLY },
+            guest_phys_addr: memory.address,
+            memory_size: (memory.region.pages() * PAGE_SIZE) as u64,
+            userspace_addr: memory.region.as_ptr().addr() as u64,
+        })?;
+        mapped.insert(pci_slot, memory);
+        Ok(())
     }
 
     /// Registers all memory slots, with or without dirty logging. While it logs, KVM maps no huge

@@ -123,7 +123,7 @@ pub(crate) fn restore(operation: OperationLock, input: File, overrides: Override
         let config = &mut header.manifest.config;
         config.remote_memory = shared.state.lock().config.remote_memory.clone();
         shared.host.settings.apply_defaults(config);
-        overrides.apply(config)?;
+        config.check_savable().and(overrides.apply(config))?;
         let machine = Machine::rebuild(&header.manifest, None, false, &shared.host)?;
         header.read_ram(input, |first, pages| machine.ram.preload(first, pages))?;
         machine.restore(&header.state, Duration::MAX)?;

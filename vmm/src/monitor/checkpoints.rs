@@ -15,6 +15,7 @@ impl Vmm {
     /// the hexadecimal `id`, or else a random one.
     pub fn create_checkpoint(&self, path: &Path, id: Option<&str>) -> Result<()> {
         let _operation = self.shared.lock_operation("a checkpoint")?;
+        self.config().check_savable()?;
         checkpoint::create(&*self.shared.machine()?, &self.config(), self.settings(), path, id)
     }
 
@@ -39,6 +40,7 @@ impl Vmm {
     /// Takes one checkpoint after another from now on, and returns once the first is complete.
     pub fn start_schedule(&self, settings: ScheduleSettings) -> Result<()> {
         let _operation = self.shared.lock_operation("a checkpoint")?;
+        self.config().check_savable()?;
         checkpoint::start_schedule(&self.shared.machine()?, &self.config(), &self.shared, settings)
     }
 

@@ -1,14 +1,18 @@
-//! The commands that plug drives and NICs into a VM that has started, and unplug them.
+//! The commands that plug drives, NICs and shared memory into a VM that has started, and unplug them.
 //!
 //! Unplugging needs the guest's consent. The VMM asks for it, the guest's ACPI method ejects the
 //! device, and then the main loop removes it. All that is pending travels in a migration.
 
-use balloon::NamedDevice;
-use devices::Device;
+use std::sync::Arc;
+
+use vm_types::SharedMemoryReport;
 
 use super::Vmm;
+use crate::board::PciDevice;
 use crate::machine::Machine;
-use crate::{ConfigError, DeviceId, Drive, Error, Event, NetworkInterface, Result, VmConfig};
+use crate::{
+    ConfigError, DeviceId, Drive, Error, Event, NetworkInterface, Result, SharedMemory, VmConfig,
+};
 
 const NO_PCI: ConfigError =
     ConfigError::Invalid("devices can be plugged only on PCI, and this VM has them on MMIO");
@@ -24,7 +28,9 @@ impl Vmm {
         }
         self.shared.machine()?;
         drive.probe(self.settings().timeout)?;
-        let open = |machine: &Machine| machine.backends.add_drive(&drive, &self.shared.host);
+        let open = |machine: &Machine, config: &VmConfig| {
+            machine.board.add_virtio(config, machine.backends.add_drive(&drive, &self.shared.host)?)
+        };
         self.plug(
             &DeviceId::Drive(drive.id.clone()),
             |config| config.drives.push(drive.clone()),
@@ -34,7 +40,9 @@ impl Vmm {
 
     /// Plugs `nic` into the VM.
     pub fn plug_network(&self, nic: NetworkInterface) -> Result<()> {
-        let open = |machine: &Machine| machine.backends.add_nic(&nic, &machine.vm);
+        let open = |machine: &Machine, config: &VmConfig| {
+            machine.board.add_virtio(config, machine.backends.add_nic(&nic, &machine.vm)?)
+        };
         self.plug(
             &DeviceId::Network(nic.id.clone()),
             |config| config.networks.push(nic.clone()),
@@ -42,12 +50,46 @@ impl Vmm {
         )
     }
 
-    /// Plugs the device `id`, which `add` puts in the configuration, and whose back end `open` opens.
+    /// Attaches `memory` to the VM. If that has it already, the VM only learns of the segment's bricks.
+    pub fn plug_shared_memory(&self, mut memory: SharedMemory) -> Result<()> {
+        memory.load()?;
+        let attached = self.shared.machine()?.backends.attachments();
+        let session =
+            attached.iter().find(|old| old.id == memory.id).and_then(|old| old.session.as_ref());
+        if let Some((session, new)) = session.zip(memory.segment.as_ref())
+            && (session.segment().id(), session.segment().is_writable())
+                == (new.id(), new.is_writable())
+        {
+            session.update_segment(new);
+            return Ok(());
+        }
+        let id = DeviceId::SharedMemory(memory.id.clone());
+        let add = |config: &mut VmConfig| {
+            config.shared_memory.push(memory);
+            config.choose_shared_access();
+        };
+        self.plug(&id, add, |machine, config| {
+            if machine.checkpoints.schedule_settings().is_some() {
+                config.check_savable()?;
+            }
+            let attachment = machine.backends.attach_last(config, self.settings())?;
+            machine.divide_cache(config)?;
+            machine.board.add_ivshmem(config, attachment)
+        })
+    }
+
+    /// Reports the shared memory that the VM has attached.
+    pub fn shared_memory(&self) -> Vec<SharedMemoryReport> {
+        let attached = self.shared.machine().map(|machine| machine.backends.attachments());
+        attached.iter().flatten().map(|attachment| attachment.report()).collect()
+    }
+
+    /// Plugs the device `id`, which `add` puts in the configuration, and `open` on the bus.
     fn plug(
         &self,
         id: &DeviceId,
         add: impl FnOnce(&mut VmConfig),
-        open: impl FnOnce(&Machine) -> Result<NamedDevice>,
+        open: impl FnOnce(&Machine, &VmConfig) -> Result<(u8, Arc<dyn PciDevice>)>,
     ) -> Result<()> {
         let _operation = self.shared.lock_operation("the plugging of a device")?;
         let (machine, mut config) = (self.shared.machine()?, self.config());
@@ -56,8 +98,8 @@ impl Vmm {
         }
         add(&mut config);
         config.validate()?;
-        let added = machine.board.add_to_pci(&config, open(&machine)?);
-        let (slot, device) = added.inspect_err(|_| machine.backends.remove(id))?;
+        let (slot, device) =
+            open(&machine, &config).inspect_err(|_| machine.backends.remove(id))?;
         machine.checkpoints.mark_disks(&machine);
         machine.checkpoints.hold_packets(&machine);
         if machine.is_running() {
@@ -79,6 +121,7 @@ impl Vmm {
         let slot = machine.board.slots().remove(&id.name()).ok_or_else(|| match id {
             DeviceId::Drive(id) => ConfigError::NoSuch("drive", id.clone()),
             DeviceId::Network(id) => ConfigError::NoSuch("network interface", id.clone()),
+            DeviceId::SharedMemory(id) => ConfigError::NoSuch("shared memory", id.clone()),
         })?;
         machine.board.hotplug.request_eject(slot);
         Ok(())
@@ -110,6 +153,8 @@ impl Vmm {
             remove_from(&mut state.config, &id);
             state.config.slots = machine.board.slots();
             drop(state);
+            // The cache of the RAM only grows, which cannot fail.
+            let _ = machine.divide_cache(&self.config());
             self.shared.host.observers.notify(Event::Unplugged);
         }
     }
@@ -118,6 +163,7 @@ impl Vmm {
 fn remove_from(config: &mut VmConfig, device: &DeviceId) {
     match device {
         DeviceId::Drive(id) => config.drives.retain(|drive| drive.id != *id),
+        DeviceId::SharedMemory(id) => config.shared_memory.retain(|memory| memory.id != *id),
         DeviceId::Network(id) => {
             config.networks.retain(|nic| nic.id != *id);
             config.mmds.iter_mut().for_each(|mmds| mmds.interfaces.retain(|other| other != id));

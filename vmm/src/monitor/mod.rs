@@ -35,7 +35,7 @@ use crate::x86::BootImages;
 use crate::{
     Error, Event, ExitReason, Firmware, MemoryReport, MemoryState, MigrationReport,
     MigrationRequest, MigrationStatus, OnReboot, Overrides, Phase, RemoteMemoryChange, Result,
-    VmConfig, ram,
+    SharedMemory, VmConfig, ram,
 };
 
 /// Keeps a guest that crashes at once from keeping the host busy, and from filling its log.
@@ -104,6 +104,7 @@ impl Vmm {
         let mut config = self.config();
         change(&mut config);
         config.validate()?;
+        config.shared_memory.iter_mut().try_for_each(SharedMemory::load)?;
         check_boot_images(&config)?;
         let old_drives = self.config().drives;
         let is_new = |drive: &crate::Drive| {
@@ -160,6 +161,7 @@ impl Vmm {
         let mut config = self.config();
         self.settings().apply_defaults(&mut config);
         config.firmware.iter_mut().try_for_each(Firmware::measure)?;
+        config.choose_shared_access();
         config.validate()?;
         let machine = Machine::boot(&config, &self.shared.host)?;
         machine.acquire_and_run(run)?;
@@ -277,12 +279,14 @@ impl Vmm {
         let replicas = change.replicas;
         let remote = self.config().remote_memory.ok_or(Error::LocalRam)?;
         let remote = remote_memory::with_change(&remote, change)?;
+        let config = VmConfig { remote_memory: Some(remote.clone()), ..self.config() };
+        config.validate()?;
         if let Some(replicas) = replicas {
             pager.lease().set_replication(&remote.bricks, replicas as usize)?;
         } else if changes_bricks {
             pager.lease().set_bricks(&remote.bricks)?;
         }
-        pager.configure(remote_memory::pager_settings(&remote))?;
+        machine.divide_cache(&config)?;
         self.shared.state.lock().config.remote_memory = Some(remote);
         Ok(())
     }

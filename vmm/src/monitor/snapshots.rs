@@ -17,7 +17,7 @@ impl Vmm {
         if machine.is_running() {
             return Err(Error::NotPaused);
         }
-        self.config().check_migratable()?;
+        self.config().check_savable().and(self.config().check_migratable())?;
         Snapshot::create(&machine, self.config(), state, memory, is_diff)
     }
 
@@ -36,7 +36,7 @@ impl Vmm {
         config.remote_memory = self.config().remote_memory;
         config.track_dirty_pages = overrides.track_dirty_pages;
         self.settings().apply_defaults(config);
-        overrides.apply(config)?;
+        config.check_savable().and(overrides.apply(config))?;
         // With other disks, this is a copy of the VM.
         match &mut config.firmware {
             Some(firmware) if overrides.variables.is_some() => firmware.variables_read_only = false,
@@ -54,7 +54,7 @@ impl Vmm {
     /// Starts to save the VM to `output`, which may be a pipe. [`Self::migration`] reports the progress.
     /// The VM stays paused afterwards, with its disks unlocked.
     pub fn save_stream(&self, output: File) -> Result<()> {
-        self.config().check_migratable()?;
+        self.config().check_savable().and(self.config().check_migratable())?;
         let operation = self.shared.lock_operation("a migration")?;
         stalls::check_before_migration(&*self.shared.machine()?, &self.shared.host.observers)?;
         streaming::save(operation, self.config(), output)

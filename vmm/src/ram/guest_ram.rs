@@ -11,7 +11,6 @@ use remote_mem::{Health, Lease, PAGE_SIZE, Page, PageBuf, Pager, Region, Segment
 use super::layout::Layout;
 use super::remote::RemoteRam;
 use super::trace::{self, Trace};
-use crate::config::remote_memory;
 use crate::snapshot::LazyLoad;
 use crate::{Access, ConfigError, Error, Result, Settings, VmConfig};
 
@@ -95,8 +94,11 @@ impl Ram {
         }
         let region = Arc::new(region);
         let start_pager = if is_new { Pager::start } else { Pager::join };
-        let pager =
-            start_pager(region.clone(), lease, remote_memory::pager_settings(remote_config))?;
+        let pager = start_pager(
+            region.clone(),
+            lease,
+            config.pager_settings().expect("the RAM is remote"),
+        )?;
         Ok(ram(region, Some(RemoteRam::Paged(pager.into()))))
     }
 

@@ -1,4 +1,4 @@
-//! The DSDT's description of the PCI bus: its window, its interrupt routing, and hot-plug.
+//! The DSDT's description of the PCI bus: its windows, its interrupt routing, and hot-plug.
 
 use acpi_tables::aml::{
     self, AddressSpace, AddressSpaceCacheable, And, Arg, EISAName, Equal, Field, FieldAccessType,
@@ -78,10 +78,13 @@ pub(super) fn describe(config: &VmConfig, sink: &mut dyn AmlSink) {
     let (mut bus, window) = (Raw::default(), super::pci_window(config));
     let uncached = AddressSpaceCacheable::NotCacheable;
     let window = AddressSpace::new_memory(uncached, true, window.start, window.end - 1, None);
+    let (high, prefetchable) =
+        (super::high_pci_window(config), AddressSpaceCacheable::PreFetchable);
+    let high = AddressSpace::new_memory(prefetchable, true, high.start, high.end - 1, None);
     let numbers = AddressSpace::new_bus_number(0_u16, 0);
     bus.push(&Name::new("_HID".into(), &EISAName::new("PNP0A03")));
     bus.push(&Name::new("_UID".into(), &ZERO));
-    bus.push(&Name::new("_CRS".into(), &ResourceTemplate::new(vec![&numbers, &window])));
+    bus.push(&Name::new("_CRS".into(), &ResourceTemplate::new(vec![&numbers, &window, &high])));
     if config.is_mmio() {
         return aml::Device::new("\\_SB_.PCI0".into(), vec![&bus]).to_aml_bytes(sink);
     }

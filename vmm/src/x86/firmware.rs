@@ -154,6 +154,8 @@ pub(crate) fn describe(config: &VmConfig, boot_slots: &[u8], fw_cfg: &FwCfg, rtc
     let [anchor, tables] = smbios::tables(config, 0);
     let mut files = vec![
         ("etc/e820", e820.collect()),
+        // Both firmwares put 64-bit BARs above this, and so not in the hot-plug area.
+        ("etc/reserved-memory-end", super::high_pci_window(config).start.to_le_bytes().into()),
         // SeaBIOS prints its messages there.
         ("etc/sercon-port", narrow::<u16>(Serial::PORTS.start).to_le_bytes().into()),
         ("etc/smbios/smbios-anchor", anchor),

@@ -76,6 +76,14 @@ pub(crate) fn pci_window(config: &VmConfig) -> Range<u32> {
     }
 }
 
+/// Returns the addresses above RAM and its hot-plug area, at which the guest may put 64-bit BARs. They reach
+/// at least as far as 39 bits do. Linux leaves out those that its CPU lacks.
+pub(crate) fn high_pci_window(config: &VmConfig) -> Range<u64> {
+    let start =
+        crate::ram::Layout::of(config).last().end().max(HIGH_RAM_START).next_multiple_of(1 << 30);
+    start..(2 * start.next_power_of_two()).max(1 << 39)
+}
+
 /// Splits `size` bytes of RAM around the 32-bit hole, and returns each part's address and size.
 pub(crate) fn ram_ranges(size: usize) -> impl Iterator<Item = (u64, usize)> {
     let low = size.min(PCI_WINDOW.start as usize);

@@ -8,17 +8,19 @@ mod vm;
 use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
 
-use remote_mem::CheckpointId;
+use remote_mem::{CheckpointId, SharedSegment};
 use serde::{Deserialize, Serialize};
 
 use crate::messages::{Base64, Home, Registration, SavedSize, Work};
 use crate::store::Changes;
-use crate::{Entry, Error, GroupSpec, Name, Network, Project, Result, TokenSpec, VmSpec};
+use crate::{
+    Entry, Error, GroupSpec, Name, Network, Project, Result, SharedSpec, TokenSpec, VmSpec,
+};
 use table::{Table, to_json};
 pub(super) use vm::{Goal, Member, Migration, Protection, Run, Shutdown, Stage, Vm, Vmm};
 
 /// The version of the store's format. Version 1 is the same without the fields that have defaults. Its
-/// program must not lead once there are checkpoints, because it would free them.
+/// program must not lead once there are checkpoints or shared segments, because it would free them.
 const VERSION: u32 = 2;
 /// The key of the [`Head`] record.
 const HEAD: &str = "head";
@@ -128,6 +130,21 @@ pub(super) enum CheckpointStage {
     },
 }
 
+/// The record of a shared segment.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(super) struct Shared {
+    pub(super) spec: SharedSpec,
+    /// The key for writing, and the present term with its `members`.
+    pub(super) segment: SharedSegment,
+    pub(super) members: Vec<Name>,
+    /// Every brick that may hold a replica: the members, those that are to join, and those that have just left.
+    pub(super) grants: Vec<Name>,
+    /// Whether the segment has yet to get its replicas.
+    pub(super) is_new: bool,
+    /// The revision in which this record last changed.
+    pub(super) revision: u64,
+}
+
 /// The record of a job.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(super) struct Job {
@@ -190,6 +207,7 @@ pub(super) struct Records {
     /// The managed networks, by their bridges.
     pub(super) networks: Table<Name, Network>,
     pub(super) checkpoints: Table<Name, Checkpoint>,
+    pub(super) shared: Table<Name, Shared>,
     pub(super) groups: Table<Name, Group>,
     pub(super) jobs: Table<u64, Job>,
     pub(super) consoles: Table<Name, ConsoleHistory>,
@@ -231,6 +249,7 @@ impl Records {
             projects: Table::load("projects", stored)?,
             networks: Table::load("networks", stored)?,
             checkpoints: Table::load("checkpoints", stored)?,
+            shared: Table::load("shared", stored)?,
             groups: Table::load("groups", stored)?,
             jobs: Table::load("jobs", stored)?,
             consoles: Table::load("consoles", stored)?,
@@ -249,6 +268,7 @@ impl Records {
             self.bricks.take_changes(),
             self.networks.take_changes(),
             self.checkpoints.take_changes(),
+            self.shared.take_changes(),
             self.groups.take_changes(),
             self.consoles.take_changes(),
             self.vms.take_changes(),

@@ -42,7 +42,7 @@ async fn put_project(mut caller: Caller, body: Body) -> ApiResult<StatusCode> {
         .map(|()| StatusCode::NO_CONTENT)
 }
 
-/// Removes a project that has no VMs, checkpoints or tokens.
+/// Removes a project that has no VMs, checkpoints, shared segments or tokens.
 #[utoipa::path(delete, path = "/v1/projects/{name}", params(("name" = String, Path)), responses((status = 204, description = "Done."), ErrorResponses))]
 async fn remove_project(caller: Caller) -> ApiResult<StatusCode> {
     let name = caller.name();

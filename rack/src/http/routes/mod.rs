@@ -5,6 +5,7 @@ mod bricks;
 mod checkpoints;
 mod consoles;
 mod groups;
+mod shared;
 mod vms;
 
 use std::sync::Arc;
@@ -19,6 +20,7 @@ pub(super) fn all() -> OpenApiRouter<Arc<Leader>> {
         vms::routes,
         consoles::routes,
         checkpoints::routes,
+        shared::routes,
         groups::routes,
         bricks::routes,
         access::routes,

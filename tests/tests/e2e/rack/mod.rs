@@ -11,6 +11,7 @@ mod monitoring;
 mod operations;
 mod ordeal;
 mod services;
+mod shared;
 mod survival;
 mod tenants;
 

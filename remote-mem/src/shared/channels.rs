@@ -1,0 +1,411 @@
+//! The commands that a session's channels are running, and the locks that they hold. This is a state
+//! machine without I/O, which puts its requests in the [`Outbox`].
+
+use std::collections::BTreeSet;
+
+use compute::{Call, Output};
+use serde::{Deserialize, Serialize};
+
+use super::outbox::Outbox;
+use crate::protocol::shared::{Action, MAX_CLAIMS, Notice, Request};
+use crate::{LockMode, SHARED_CHANNELS, SHARED_IDS};
+
+/// The most functions that a session runs at once. Each takes a thread, and RAM for its module.
+const MAX_CALLS: usize = 4;
+
+/// What a channel can do. A *release* publishes the writes that the process has made so far. An
+/// *acquire* makes it see all that others have published.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum SharedCommand {
+    /// Releases, and then acquires.
+    Sync,
+    /// Waits for the lock with this number, and then acquires.
+    Lock(u16, LockMode),
+    /// Releases, and then gives the lock up.
+    Unlock(u16),
+    /// Releases, and then rings the doorbell with this number.
+    Ring(u16),
+    /// Waits until the doorbell has rung more often than the count, and then acquires. The output is
+    /// how often it has.
+    Wait(u16, u64),
+    /// Releases, has the brick run a function, and then acquires.
+    Compute(Call),
+    /// Ends a `Lock` or a `Wait` that is waiting. Any other command goes on.
+    Cancel,
+    /// Ends any command, releases, and gives up all of the channel's locks as one that has died.
+    Abandon,
+}
+
+/// How a [`SharedCommand`] has ended.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum SharedOutcome {
+    /// The command has succeeded.
+    Done(Output),
+    /// The lock is held. An exclusive holder has died, so what it guards may be half changed.
+    OwnerDied,
+    /// The command has been cancelled.
+    Cancelled,
+    /// The session has been silent for too long, and has lost its locks and its unpublished writes.
+    /// Until each of those locks has been unlocked, all commands end like this, and no write is
+    /// published.
+    Lost,
+    /// The command needs the key for writing.
+    ReadOnly,
+    /// The command is invalid, for this reason.
+    Invalid(String),
+    /// The function has failed, for this reason.
+    Failed(String),
+}
+
+impl Default for SharedOutcome {
+    fn default() -> Self {
+        Self::Done(Output::default())
+    }
+}
+
+/// Where one channel's command stands.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+enum Slot {
+    /// The command waits for its release to begin.
+    Queued(SharedCommand),
+    /// The release for the command is being made.
+    Releasing(SharedCommand),
+    /// The command waits for the submission with this sequence number to be acknowledged.
+    Submitted(SharedCommand, u64),
+    /// The command waits for a lock or a doorbell.
+    Waiting(SharedCommand),
+    /// The brick runs the function. Its channel keeps its locks meanwhile, even if it is abandoned.
+    Computing {
+        call: Call,
+        is_abandoned: bool,
+    },
+    /// The function has ended, and its acquire waits for this submission.
+    Acquiring(SharedOutcome, u64),
+    Done(SharedOutcome),
+}
+
+impl Slot {
+    fn has_call(&self) -> bool {
+        match self {
+            Self::Queued(command) | Self::Releasing(command) | Self::Submitted(command, _) => {
+                matches!(command, SharedCommand::Compute(_))
+            }
+            other => matches!(other, Self::Computing { .. }),
+        }
+    }
+}
+
+/// All channels of a session. Its fields' names are part of the migration protocol.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct Channels {
+    slots: [Slot; SHARED_CHANNELS as usize],
+    /// The locks that are held, each after its channel.
+    held: BTreeSet<(u8, u16)>,
+    /// The locks that the brick has taken back, and that their channels have yet to give up.
+    lost: BTreeSet<(u8, u16)>,
+    /// A bit for each channel whose command has ended, and that nobody has been told of.
+    #[serde(skip)]
+    pub(super) completed: u32,
+    /// The functions that are ready to be run, each after its channel.
+    #[serde(skip)]
+    pub(super) calls: Vec<(u8, Call)>,
+}
+
+impl Default for Channels {
+    fn default() -> Self {
+        let slots = std::array::from_fn(|_| Slot::Done(SharedOutcome::default()));
+        Self {
+            slots,
+            held: BTreeSet::new(),
+            lost: BTreeSet::new(),
+            completed: 0,
+            calls: Vec::new(),
+        }
+    }
+}
+
+impl Channels {
+    fn slot(&mut self, channel: u8) -> &mut Slot {
+        &mut self.slots[usize::from(channel)]
+    }
+
+    pub(super) fn finish(&mut self, channel: u8, outcome: SharedOutcome) {
+        *self.slot(channel) = Slot::Done(outcome);
+        self.completed |= 1 << channel;
+    }
+
+    /// Returns how the channel's last command has ended, or `None` while it runs.
+    pub(super) fn outcome(&self, channel: u8) -> Option<&SharedOutcome> {
+        if let Slot::Done(outcome) = &self.slots[usize::from(channel)] {
+            Some(outcome)
+        } else {
+            None
+        }
+    }
+
+    pub(super) fn locks_held(&self) -> usize {
+        self.held.len()
+    }
+
+    /// Returns whether a channel believes that it holds a lock which it has lost.
+    pub(super) fn is_fenced(&self) -> bool {
+        !self.lost.is_empty()
+    }
+
+    pub(super) fn needs_release(&self) -> bool {
+        self.slots.iter().any(|slot| matches!(slot, Slot::Queued(_)))
+    }
+
+    /// Returns whether every command that still runs can be moved to another process.
+    pub(super) fn is_settled(&self) -> bool {
+        self.slots
+            .iter()
+            .all(|slot| matches!(slot, Slot::Waiting(_) | Slot::Computing { .. } | Slot::Done(_)))
+    }
+
+    /// Returns why `channel` cannot run `command`, if there is a reason.
+    fn refusal(
+        &self,
+        channel: u8,
+        command: &SharedCommand,
+        can_write: bool,
+    ) -> Option<SharedOutcome> {
+        let invalid = |cause: &str| Some(SharedOutcome::Invalid(cause.into()));
+        match *command {
+            SharedCommand::Lock(id, _) | SharedCommand::Ring(id) | SharedCommand::Wait(id, _)
+                if id >= SHARED_IDS =>
+            {
+                invalid("locks and doorbells are numbered from 0 to 1023")
+            }
+            SharedCommand::Lock(_, LockMode::Exclusive) | SharedCommand::Ring(_) if !can_write => {
+                Some(SharedOutcome::ReadOnly)
+            }
+            SharedCommand::Lock(lock, _) if self.held.contains(&(channel, lock)) => {
+                invalid("the lock is held already")
+            }
+            // Each of the other channels may be waiting for one more.
+            SharedCommand::Lock(..) if self.held.len() >= MAX_CLAIMS - self.slots.len() => {
+                invalid("too many locks are held")
+            }
+            SharedCommand::Unlock(lock) if !self.held.contains(&(channel, lock)) => {
+                invalid("the lock is not held")
+            }
+            SharedCommand::Compute(_)
+                if self.slots.iter().filter(|slot| slot.has_call()).count() >= MAX_CALLS =>
+            {
+                invalid("too many functions are running")
+            }
+            _ => None,
+        }
+    }
+
+    /// Begins `command` on `channel`. While that is busy, only `Cancel` and `Abandon` have an effect.
+    pub(super) fn start(
+        &mut self,
+        channel: u8,
+        command: SharedCommand,
+        can_write: bool,
+        outbox: &mut Outbox,
+    ) {
+        let is_fenced = self.is_fenced();
+        match (&command, self.slot(channel)) {
+            (SharedCommand::Abandon, Slot::Computing { is_abandoned, .. }) => *is_abandoned = true,
+            (SharedCommand::Abandon, _) if is_fenced => {
+                self.lost.retain(|(other, _)| *other != channel);
+                self.finish(channel, SharedOutcome::default());
+            }
+            (SharedCommand::Abandon, slot) => *slot = Slot::Queued(command),
+            (SharedCommand::Cancel, slot) => match *slot {
+                Slot::Waiting(SharedCommand::Lock(lock, _)) => {
+                    *slot =
+                        Slot::Submitted(command, outbox.submit(Action::Cancel { channel, lock }));
+                }
+                Slot::Waiting(_) => self.finish(channel, SharedOutcome::Cancelled),
+                _ => {}
+            },
+            (_, Slot::Done(_)) if is_fenced => {
+                if let SharedCommand::Unlock(lock) = command {
+                    self.lost.remove(&(channel, lock));
+                }
+                self.finish(channel, SharedOutcome::Lost);
+            }
+            (_, Slot::Done(_)) => match (self.refusal(channel, &command, can_write), &command) {
+                (Some(outcome), _) => self.finish(channel, outcome),
+                (None, SharedCommand::Lock(..) | SharedCommand::Wait(..)) => {
+                    self.ask(channel, command, outbox)
+                }
+                (None, _) => *self.slot(channel) = Slot::Queued(command),
+            },
+            _ => {}
+        }
+    }
+
+    /// Sends the request of a `command` that waits. Asking twice does no harm.
+    fn ask(&mut self, channel: u8, command: SharedCommand, outbox: &mut Outbox) {
+        match command {
+            SharedCommand::Lock(lock, mode) => {
+                _ = outbox.submit(Action::Lock { channel, lock, mode })
+            }
+            SharedCommand::Wait(doorbell, seen) => {
+                outbox.send_once(&Request::Watch { doorbell, seen })
+            }
+            _ => {}
+        }
+        *self.slot(channel) = Slot::Waiting(command);
+    }
+
+    /// Repeats the requests of all commands that wait, for a new connection.
+    pub(super) fn ask_again(&mut self, outbox: &mut Outbox) {
+        for channel in 0..SHARED_CHANNELS {
+            if let Slot::Waiting(command) = self.slot(channel).clone() {
+                self.ask(channel, command, outbox);
+            }
+        }
+    }
+
+    /// Begins a release. It does not cover the commands that come later.
+    pub(super) fn begin_release(&mut self) {
+        for slot in &mut self.slots {
+            if let Slot::Queued(command) = slot {
+                *slot = Slot::Releasing(command.clone());
+            }
+        }
+    }
+
+    /// Submits the commands of the release that has just put its patches in `outbox`.
+    pub(super) fn end_release(&mut self, outbox: &mut Outbox) {
+        for (channel, slot) in (0..).zip(&mut self.slots) {
+            let Slot::Releasing(command) = slot else { continue };
+            let sequence = outbox.submit(match *command {
+                SharedCommand::Unlock(lock) => Action::Unlock { channel, lock },
+                SharedCommand::Ring(doorbell) => Action::Ring { doorbell },
+                SharedCommand::Abandon => Action::Abandon { channel },
+                _ => Action::None,
+            });
+            *slot = Slot::Submitted(command.clone(), sequence);
+        }
+    }
+
+    /// Advances the commands whose submissions, up to `acknowledged`, have taken effect.
+    pub(super) fn on_acknowledged(&mut self, acknowledged: u64) {
+        for channel in 0..SHARED_CHANNELS {
+            if !matches!(*self.slot(channel), Slot::Submitted(_, sequence) | Slot::Acquiring(_, sequence) if sequence <= acknowledged)
+            {
+                continue;
+            }
+            let mut outcome = SharedOutcome::default();
+            match self.slot(channel).clone() {
+                Slot::Submitted(SharedCommand::Compute(call), _) => {
+                    *self.slot(channel) =
+                        Slot::Computing { call: call.clone(), is_abandoned: false };
+                    self.calls.push((channel, call));
+                    continue;
+                }
+                Slot::Submitted(SharedCommand::Unlock(lock), _) => {
+                    _ = self.held.remove(&(channel, lock))
+                }
+                Slot::Submitted(SharedCommand::Abandon, _) => {
+                    self.held.retain(|(other, _)| *other != channel)
+                }
+                Slot::Submitted(SharedCommand::Cancel, _) => outcome = SharedOutcome::Cancelled,
+                Slot::Acquiring(result, _) => outcome = result,
+                _ => {}
+            }
+            self.finish(channel, outcome);
+        }
+    }
+
+    /// Ends the commands that wait for `notice`.
+    pub(super) fn on_notice(&mut self, notice: Notice, outbox: &mut Outbox) {
+        for channel in 0..SHARED_CHANNELS {
+            let Slot::Waiting(command) = self.slot(channel) else { continue };
+            match (command.clone(), notice) {
+                (
+                    SharedCommand::Lock(wanted, _),
+                    Notice::Granted { channel: holder, lock, was_abandoned },
+                ) if (holder, lock) == (channel, wanted) => {
+                    self.held.insert((channel, lock));
+                    self.finish(
+                        channel,
+                        if was_abandoned {
+                            SharedOutcome::OwnerDied
+                        } else {
+                            SharedOutcome::default()
+                        },
+                    );
+                }
+                (command @ SharedCommand::Wait(wanted, seen), Notice::Rung { doorbell, count })
+                    if doorbell == wanted =>
+                {
+                    match count > seen {
+                        true => self.finish(channel, SharedOutcome::Done(count.into())),
+                        false => self.ask(channel, command, outbox),
+                    }
+                }
+                _ => {}
+            }
+        }
+    }
+
+    /// Records the `outcome` of the function that `channel` has called.
+    pub(super) fn on_computed(&mut self, channel: u8, outcome: SharedOutcome, outbox: &mut Outbox) {
+        let Slot::Computing { is_abandoned, .. } = *self.slot(channel) else { return };
+        if is_abandoned {
+            *self.slot(channel) = Slot::Done(outcome);
+            self.start(channel, SharedCommand::Abandon, true, outbox);
+        } else if self.is_fenced() {
+            self.finish(channel, SharedOutcome::Lost);
+        } else {
+            *self.slot(channel) = Slot::Acquiring(outcome, outbox.submit(Action::None));
+        }
+    }
+
+    /// Handles the end of the session. Returns whether its unpublished writes must be dropped, because
+    /// they may belong to a lock or a doorbell that others have gone past. If not, nothing has been lost,
+    /// and a new session can go on unnoticed.
+    pub(super) fn on_session_lost(&mut self) -> bool {
+        let may_have_rung = self
+            .slots
+            .iter()
+            .any(|slot| matches!(slot, Slot::Submitted(SharedCommand::Ring(_), _)));
+        if self.held.is_empty() && !may_have_rung {
+            return false;
+        }
+        self.lost.append(&mut self.held);
+        for channel in 0..SHARED_CHANNELS {
+            match self.slot(channel).clone() {
+                Slot::Done(_) | Slot::Computing { .. } => {}
+                Slot::Queued(command) | Slot::Releasing(command) | Slot::Submitted(command, _) => {
+                    let is_abandoned = command == SharedCommand::Abandon;
+                    self.lost.retain(|(other, lock)| {
+                        *other != channel
+                            || !(is_abandoned || command == SharedCommand::Unlock(*lock))
+                    });
+                    self.finish(
+                        channel,
+                        if is_abandoned { SharedOutcome::default() } else { SharedOutcome::Lost },
+                    );
+                }
+                Slot::Waiting(_) | Slot::Acquiring(..) => self.finish(channel, SharedOutcome::Lost),
+            }
+        }
+        true
+    }
+
+    /// Takes up the channels of another process. A function that was running there is called again if
+    /// that is safe.
+    pub(super) fn resume(&mut self, outbox: &mut Outbox) {
+        for channel in 0..SHARED_CHANNELS {
+            match self.slot(channel) {
+                Slot::Computing { call, is_abandoned: false } if call.is_pure() => {
+                    let call = call.clone();
+                    self.calls.push((channel, call));
+                }
+                _ => {
+                    let cause = "a migration has interrupted the function".into();
+                    self.on_computed(channel, SharedOutcome::Failed(cause), outbox);
+                }
+            }
+        }
+    }
+}
