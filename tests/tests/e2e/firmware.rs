@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use harness::{Testbed, Transport, VmmProcess};
+use harness::{BrickProcess, Testbed, Transport, VmmProcess};
 use images::{Lab, LabKernel, SmallGuest};
 use serde_json::json;
 use tests::{TestResult, assert_refused, brickvm, in_lab, sh, testbed};
@@ -31,6 +31,18 @@ pub(crate) fn overlay(testbed: &Testbed, image: &Path) -> TestResult<PathBuf> {
     Ok(disk)
 }
 
+/// Creates a shared segment that is too large for the PCI window below 4 GiB, and returns its file.
+fn large_segment(testbed: &Testbed, brick: &BrickProcess) -> TestResult<String> {
+    let file = testbed.unique_path("shared").display().to_string();
+    brickvm(testbed, &format!("shared create {file} --size 1G --brick {}", brick.url))?;
+    Ok(file)
+}
+
+/// Has the guest add 1 to the last word of that segment, and returns the sum.
+fn count(vm: &mut VmmProcess) -> TestResult<String> {
+    Ok(vm.console.shell("/brickvm-shared add 0 0x3ffffff8 1")?)
+}
+
 fn migrate(testbed: &Testbed, source: &VmmProcess) -> TestResult<VmmProcess> {
     let destination = spawn(testbed, "")?;
     source.migrate(&destination.listen()?, Mode::Auto)?;
@@ -50,15 +62,17 @@ fn uefi_boots_a_disk_and_its_variables_last_through_a_migration_and_beyond_the_v
         || Ok(Lab::get(LabKernel::Current)?.for_uefi()?),
         |testbed| {
             let (brick, disk) =
-                (testbed.spawn_brick(Transport::Unix, 512)?, overlay(&testbed, &image)?);
+                (testbed.spawn_brick(Transport::Unix, 1536)?, overlay(&testbed, &image)?);
             let run = format!(
-                "run --disk {} --memory 384M --cache 256M --brick {}",
+                "run --disk {} --memory 384M --cache 256M --brick {} --shared {},cache=1M",
                 disk.display(),
-                brick.url
+                brick.url,
+                large_segment(&testbed, &brick)?
             );
             let mut vm = spawn(&testbed, &run)?;
             vm.console.expect("BdsDxe: starting")?;
             vm.console.expect(SmallGuest::PROMPT)?;
+            assert_eq!(count(&mut vm)?, "1");
             let mut vm = migrate(&testbed, &vm)?;
             // The attributes say that the variable is not volatile.
             vm.console
@@ -68,6 +82,7 @@ fn uefi_boots_a_disk_and_its_variables_last_through_a_migration_and_beyond_the_v
             let read = format!("{MOUNT_VARIABLES}; tail -c 8 {VARIABLE}");
             reboot(&mut vm)?;
             assert_eq!(vm.console.shell(&read)?, "precious");
+            assert_eq!(count(&mut vm)?, "2");
             vm.console.send("poweroff -f")?;
             assert!(vm.process.wait()?.success());
             vm = spawn(&testbed, &run)?;
@@ -85,17 +100,18 @@ fn a_bios_guest_reads_its_seed_grows_is_cloned_and_reboots_through_the_firmware(
         || Ok(Lab::get(LabKernel::Current)?),
         |testbed| {
             let (brick, disk) =
-                (testbed.spawn_brick(Transport::Unix, 2048)?, overlay(&testbed, &image)?);
+                (testbed.spawn_brick(Transport::Unix, 3072)?, overlay(&testbed, &image)?);
             let [user_data, checkpoint, extra] =
                 ["user-data", "checkpoint", "extra"].map(|name| testbed.unique_path(name));
             fs::write(&user_data, "#!/bin/true")?;
             let mut parent = spawn(
                 &testbed,
                 &format!(
-                    "run --firmware bios --disk {} --cloud-init {} --memory 192M --max-memory 320M --cache 160M --brick {}",
+                    "run --firmware bios --disk {} --cloud-init {} --memory 192M --max-memory 320M --cache 160M --brick {} --shared {},id=data,cache=1M",
                     disk.display(),
                     user_data.display(),
-                    brick.url
+                    brick.url,
+                    large_segment(&testbed, &brick)?
                 ),
             )?;
             parent.console.expect("Booting from Hard Disk")?;
@@ -110,6 +126,9 @@ fn a_bios_guest_reads_its_seed_grows_is_cloned_and_reboots_through_the_firmware(
             assert_eq!(parent.console.shell("cat /seed/user-data")?, "#!/bin/true");
             parent.api.patch("/elastic-memory", json!({ "target_mib": 320 }))?;
             parent.console.shell("until [ $(awk '/MemTotal/ { print $2 }' /proc/meminfo) -gt 250000 ]; do sleep 1; done")?;
+
+            assert_eq!(count(&mut parent)?, "1");
+            parent.api.delete("/shared-memory/data")?;
 
             fs::write(&extra, [b'x'; 4096])?;
             parent.api.put(

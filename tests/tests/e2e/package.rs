@@ -24,7 +24,7 @@ fn the_unpacked_package_has_its_manual_and_boots_migrates_and_measures() -> Test
             .output()?,
     )?;
     sh(&format!(
-        "cd {}; ls lib/systemd/system/brickvm-agent.service lib/udev/rules.d/60-brickvm.rules
+        "cd {}; ls usr/bin/brickvm-compute lib/systemd/system/brickvm-agent.service lib/udev/rules.d/60-brickvm.rules
          zgrep -q replicas usr/share/man/man1/brickvm-rack-create.1.gz
          bash -ec '. usr/share/bash-completion/completions/brickvm; complete -p brickvm'",
         root.display()

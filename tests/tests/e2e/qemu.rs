@@ -277,3 +277,27 @@ fn a_save_to_a_pipe_that_nobody_reads_can_be_cancelled() -> TestResult {
     qmp.wait_for_migration("cancelled")?;
     Ok(vm.probe().verify()?)
 }
+
+#[test]
+fn ivshmem_is_plugged_and_unplugged_over_qmp() -> TestResult {
+    let testbed = testbed()?;
+    let [socket, file] = ["qmp", "memory"].map(|name| testbed.unique_path(name));
+    let mut command = testbed.command();
+    command.args(["qemu", "-nographic", "-m", "32", "-kernel"]).arg(testbed.probe_kernel());
+    command.args(["-qmp", &format!("unix:{},server,nowait", socket.display())]);
+    let (_process, mut console) = harness::Process::spawn(&testbed, "qemu", &mut command)?;
+    let mut probe = Probe(&mut console);
+    probe.wait_until_ready()?;
+    let mut qmp = Qmp::connect(&socket)?;
+
+    fs::write(&file, [1; 1 << 20])?;
+    let object = json!({ "qom-type": "memory-backend-file", "id": "m", "mem-path": file, "size": 1 << 20, "share": true });
+    qmp.execute("object-add", object)?;
+    qmp.execute("device_add", json!({ "driver": "ivshmem-plain", "id": "d", "memdev": "m" }))?;
+    assert_eq!(probe.sum_shared()?, 0x0101_0101_0101_0101 << 17);
+    assert_refused(qmp.execute("object-del", json!({ "id": "m" })), &["in use"]);
+    qmp.execute("device_del", json!({ "id": "d" }))?;
+    eventually("the guest is asked", || Ok(probe.eject()? != 0))?;
+    assert_eq!(qmp.receive()?["event"], "DEVICE_DELETED");
+    qmp.execute("object-del", json!({ "id": "m" })).map(drop)
+}
