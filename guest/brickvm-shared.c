@@ -349,6 +349,9 @@ static int start_watchdog(struct brickvm_shared *shared)
         sigprocmask(SIG_SETMASK, &all, NULL);
         setsid();
         prctl(PR_SET_NAME, "shared-watchdog");
+        /* It must not be killed along with the program's service, or for lack of memory. */
+        write_text("/sys/fs/cgroup", "cgroup.procs", "0");
+        write_text("/proc/self", "oom_score_adj", "-1000");
         pid_t watchdog = fork();
         if (watchdog != 0)
             _exit(watchdog < 0);

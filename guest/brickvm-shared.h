@@ -7,7 +7,8 @@
  *   EOWNERDEAD  The lock is now held. An exclusive holder has died, so repair what it guards.
  *   ETIMEDOUT   The time has passed, and nothing has happened.
  *   ENOLCK      The VM was cut off, and has lost its locks and its unpublished writes. Unlock all
- *               locks, each of which fails like this too, and start again.
+ *               locks, each of which fails like this too, and start again. A handle that has held
+ *               no lock is told too, by its next call.
  *   EROFS       That needs the key for writing.
  *   EINVAL      The request is invalid. brickvm_shared_error() says why.
  *   EIO         The function has failed. brickvm_shared_error() says why.
@@ -47,7 +48,8 @@ void brickvm_shared_list(void (*visit)(const struct brickvm_shared_info *));
  * to ENODEV if there is no such segment, and to EMFILE if the VM has 32 users of it already.
  *
  * This forks a process that gives the locks up if the caller dies. It keeps the caller's memory as
- * it is now, so call this early.
+ * it is now, so call this early. As with flock(), a child of fork() keeps the handle and its locks
+ * alive until it exits or calls exec.
  */
 struct brickvm_shared *brickvm_shared_open(const char *id);
 

@@ -39,9 +39,11 @@ static uint64_t number(const char *text, uint64_t max)
     char *end;
     errno = 0;
     uint64_t value = strtoull(text, &end, strncmp(text, "0x", 2) ? 10 : 16);
-    if (errno || end == text || *end || strchr(text, '-') || value > max)
+    const char *units = "KMG", *unit = end > text && *end ? strchr(units, *end) : NULL;
+    int shift = unit ? 10 * (unit - units + 1) : 0;
+    if (errno || end == text || end[unit != NULL] || strchr(text, '-') || value > max >> shift)
         error(2, 0, "\"%s\" is no number from 0 to %" PRIu64, text, max);
-    return value;
+    return value << shift;
 }
 
 static unsigned id(const char *text)
@@ -173,7 +175,10 @@ static int dispatch(char **words)
 {
     if (is(words, "read", 2, 2)) {
         size_t offset = number(words[1], segment_size());
-        read_bytes(offset, number(words[2], segment_size() - offset));
+        size_t length = number(words[2], SIZE_MAX);
+        if (length > segment_size() - offset)
+            error(1, 0, "that goes beyond the segment's %zu bytes", segment_size());
+        read_bytes(offset, length);
     } else if (is(words, "write", 1, 1)) {
         write_bytes(number(words[1], segment_size()));
     } else if (is(words, "lock", 2, INT32_MAX)) {

@@ -4,7 +4,7 @@ use net::Tls;
 use prometheus::proto::{Metric, MetricType, Quantile, Summary};
 use remote_mem::{BrickStatus, LeaseStatus, SEGMENT_SIZE};
 use rest::metrics::{MetricFamilies, Response};
-use vmm::{BrickReport, MemoryReport, MemoryState, MigrationStatus, RunState};
+use vmm::{BrickReport, MemoryReport, MemoryState, MigrationStatus, RunState, SharedMemoryReport};
 
 use crate::handler::SharedVmm;
 
@@ -98,6 +98,21 @@ fn add_memory(families: &mut MetricFamilies, memory: &MemoryReport) {
     );
 }
 
+fn add_shared_memory(families: &mut MetricFamilies, segments: &[SharedMemoryReport]) {
+    let mut add = |name, help, value: &dyn Fn(&SharedMemoryReport) -> f64| {
+        let sample =
+            |segment: &SharedMemoryReport| (vec![("segment", segment.id.clone())], value(segment));
+        families.add_labelled(name, help, segments.iter().map(sample));
+    };
+    add("shared_healthy", "Whether a shared segment is healthy.", &|segment| {
+        (segment.state == MemoryState::Healthy).into()
+    });
+    add("shared_locks", "Its locks that the guest holds.", &|segment| segment.locks_held as f64);
+    add("shared_cached_bytes", "The RAM that its cache takes.", &|segment| {
+        segment.cached_bytes as f64
+    });
+}
+
 /// Returns metrics on the VM's state, its memory and its last migration, in Prometheus' text
 /// format.
 #[utoipa::path(get, path = "/metrics", responses((status = 200, body = String, content_type = "text/plain")))]
@@ -121,6 +136,7 @@ pub(crate) async fn of_vmm(vmm: SharedVmm) -> Response {
     if let Ok(memory) = vmm.remote_memory() {
         add_memory(&mut families, &memory);
     }
+    add_shared_memory(&mut families, &vmm.shared_memory());
     let states = [
         (Active, "active"),
         (Completed, "completed"),

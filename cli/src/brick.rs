@@ -161,19 +161,6 @@ impl Arguments {
         }
     }
 
-    /// Returns the settings for `--compute`. Fails if its program is missing.
-    fn compute_settings(&self) -> Result<ComputeSettings> {
-        let program = std::env::current_exe()?.with_file_name(worker::PROGRAM);
-        ensure!(
-            program.is_file(),
-            "--compute needs {program:?}; `cargo build --release` makes it, and the package has it"
-        );
-        Ok(ComputeSettings::new(
-            program,
-            Limits { time: self.compute_time, memory: self.compute_memory << 20 },
-        ))
-    }
-
     fn settings(&self) -> Result<BrickSettings> {
         let mut settings = BrickSettings::new(self.capacity.unwrap_or_default() << 20);
         settings.timeout = self.timeout;
@@ -182,7 +169,10 @@ impl Arguments {
         settings.rdma = self.rdma.settings();
         settings.shaping.latency = self.latency.unwrap_or_default();
         settings.shaping.bandwidth = self.bandwidth;
-        settings.compute = self.compute.then(|| self.compute_settings()).transpose()?;
+        settings.compute = self
+            .compute
+            .then(|| compute_settings(self.compute_time, self.compute_memory))
+            .transpose()?;
         Ok(settings)
     }
 
@@ -262,6 +252,16 @@ impl Arguments {
         });
         Ok(())
     }
+}
+
+/// Returns the settings for `--compute`. Fails if its program is missing.
+pub(crate) fn compute_settings(time: Duration, memory_mib: usize) -> Result<ComputeSettings> {
+    let program = std::env::current_exe()?.with_file_name(worker::PROGRAM);
+    ensure!(
+        program.is_file(),
+        "--compute needs {program:?}; `cargo build --release` makes it, and the package has it"
+    );
+    Ok(ComputeSettings::new(program, Limits { time, memory: memory_mib << 20 }))
 }
 
 /// Prints the brick's free capacity and its leases.

@@ -18,7 +18,7 @@ use anyhow::{Context, Result, ensure};
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 use nix::sys::signal::Signal;
 use nix::sys::socket::{ControlMessage, MsgFlags, UnixAddr, sendmsg};
-use remote_mem::{Brick, BrickHandover, CheckpointStatus, LeaseStatus};
+use remote_mem::{Brick, BrickHandover, CheckpointStatus, LeaseStatus, SharedStatus};
 
 use crate::signals::StopSignals;
 
@@ -72,6 +72,14 @@ fn describe_checkpoint(checkpoint: &CheckpointStatus) -> String {
     )
 }
 
+/// Like [`describe`], for a replica of a shared segment.
+fn describe_shared(replica: &SharedStatus) -> String {
+    let SharedStatus { id, name, .. } = replica;
+    format!(
+        "{name:?}, shared segment {id}: unless a rack moves it, use `brickvm shared repair` or `delete`"
+    )
+}
+
 /// Handles `requests` until the process may exit: when a stopping brick holds nothing any more, when a
 /// second stop signal forces it, or when `restart` has handed the memory over. `tick` is called
 /// several times a second, and ends the loop by returning false. `restart` is given a function that
@@ -111,7 +119,14 @@ pub(crate) fn serve(
         if stopping_since.get().is_some() {
             let status = brick.status();
             let checkpoints = status.checkpoints.iter().map(describe_checkpoint);
-            let leases = Vec::from_iter(status.leases.iter().map(describe).chain(checkpoints));
+            let leases = Vec::from_iter(
+                status
+                    .leases
+                    .iter()
+                    .map(describe)
+                    .chain(checkpoints)
+                    .chain(status.shared.iter().map(describe_shared)),
+            );
             if leases.is_empty() {
                 return;
             }
@@ -129,6 +144,9 @@ pub(crate) fn serve(
     }
     for checkpoint in brick.status().checkpoints {
         log::warn!("a part of checkpoint {} ends with this brick", checkpoint.id);
+    }
+    for replica in brick.status().shared {
+        log::warn!("a replica of shared segment {} ends with this brick", replica.id);
     }
 }
 

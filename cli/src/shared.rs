@@ -113,7 +113,7 @@ enum Command {
     Delete {
         #[command(flatten)]
         target: Target,
-        /// Do so even if VMs have it attached, or a brick does not answer
+        /// Do so even if VMs have it attached, or its bricks do not answer
         #[arg(long)]
         force: bool,
     },
@@ -213,7 +213,7 @@ pub(crate) fn parse_attachment(mut text: &str) -> Result<SharedMemory, String> {
             ("access", "direct") => memory.access = Some(Access::Direct),
             ("cache", size) => memory.cache_mib = Some(units::parse_mib(size)?),
             _ if Path::new(text).exists() => break,
-            _ => return Err(format!("{text:?} is no file; write {ATTACHMENT_SYNTAX}")),
+            _ => return Err(format!("{option:?} is no option; write {ATTACHMENT_SYNTAX}")),
         }
         text = rest;
     }
@@ -261,17 +261,20 @@ fn create(
 fn show(target: &Target, as_json: bool) -> Result<()> {
     let (mut segment, settings) = target.open()?;
     let status = segment.status(&settings)?;
+    let trouble = status.trouble.clone().or_else(|| match status.lost_replicas {
+        0 => (!status.is_healthy).then(|| "it is being copied".into()),
+        lost => Some(format!("it has lost {lost} of its replicas; use `brickvm shared repair`")),
+    });
     if as_json {
-        let all = json!({ "id": status.id.to_string(), "name": status.name, "size_bytes": status.size, "read_only": !segment.is_writable(), "bricks": status.bricks, "attached": status.attached, "is_healthy": status.is_healthy, "trouble": status.trouble });
+        let all = json!({
+            "id": status.id.to_string(), "name": status.name, "size_bytes": status.size,
+            "read_only": !segment.is_writable(), "bricks": status.bricks, "attached": status.attached,
+            "is_healthy": trouble.is_none(), "trouble": trouble,
+        });
         return Ok(writeln!(io::stdout(), "{all:#}")?);
     }
     let key = if segment.is_writable() { "writes" } else { "only reads" };
     let bricks = Vec::from_iter(status.bricks.iter().map(Endpoint::to_string)).join(", ");
-    let state = status.trouble.as_deref().unwrap_or(if status.is_healthy {
-        "healthy"
-    } else {
-        "being copied"
-    });
     let row = [
         status.id.to_string(),
         status.name,
@@ -279,7 +282,7 @@ fn show(target: &Target, as_json: bool) -> Result<()> {
         key.into(),
         status.attached.to_string(),
         bricks,
-        state.into(),
+        trouble.unwrap_or("healthy".into()),
     ];
     table::print(&["ID", "NAME", "SIZE", "KEY", "ATTACHED", "BRICKS", "STATE"], [row])
 }
@@ -377,7 +380,8 @@ impl Arguments {
                 memory: SharedMemory { id, path, read_only, access, cache_mib, .. },
                 vmm,
             } => {
-                let body = json!({ "path": path.to_str().context("the path is not UTF-8")?, "read_only": read_only, "access": access, "cache_mib": cache_mib });
+                let path = path.to_str().context("the path is not UTF-8")?;
+                let body = json!({ "path": path, "read_only": read_only, "access": access, "cache_mib": cache_mib });
                 Ok(client(vmm.api_sock).put(&format!("/shared-memory/{id}"), body)?)
             }
             Command::Detach { id, vmm } => {

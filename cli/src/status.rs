@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use text::table::{self, variant_name};
 use vmm::{
     Access, ElasticReport, MemoryReport, MemoryState, MigrationReport, MigrationStatus,
-    ScheduleReport,
+    ScheduleReport, SharedMemoryReport,
 };
 
 use crate::checkpoint::describe_schedule;
@@ -29,10 +29,11 @@ impl Arguments {
         let memory: Option<MemoryReport> = optional(vmm.get("/remote-memory"))?;
         let elastic: Option<ElasticReport> = optional(vmm.get("/elastic-memory"))?;
         let schedule: Option<ScheduleReport> = optional(vmm.get("/checkpoint/schedule"))?;
+        let shared: Vec<SharedMemoryReport> = vmm.get("/shared-memory")?;
         if self.json {
             let all = json!({
                 "instance": instance, "machine": machine, "remote_memory": memory, "elastic_memory": elastic,
-                "migration": migration, "checkpoint_schedule": schedule,
+                "migration": migration, "checkpoint_schedule": schedule, "shared_memory": shared,
             });
             return Ok(writeln!(io::stdout(), "{all:#}")?);
         }
@@ -48,6 +49,7 @@ impl Arguments {
             rows.extend(elastic.iter().flat_map(elastic_rows));
         }
         rows.extend(memory.iter().flat_map(memory_rows));
+        rows.extend(shared.iter().map(shared_row));
         rows.extend(schedule.iter().map(|schedule| ("checkpoints", describe_schedule(schedule))));
         rows.extend(migration.listen.as_ref().map(|url| ("listening", url.to_string())));
         if migration.status != MigrationStatus::None {
@@ -95,6 +97,15 @@ fn elastic_rows(report: &ElasticReport) -> impl Iterator<Item = (&'static str, S
 
 fn with_cause(text: String, cause: Option<&String>) -> String {
     cause.map_or(text.clone(), |cause| format!("{text}: {cause}"))
+}
+
+fn shared_row(shared: &SharedMemoryReport) -> (&'static str, String) {
+    let SharedMemoryReport { id, access, locks_held, state, cause, .. } = shared;
+    let (access, state) = (variant_name(access), variant_name(state));
+    (
+        "shared",
+        with_cause(format!("{id}, {access}, locks held: {locks_held}, {state}"), cause.as_ref()),
+    )
 }
 
 /// Formats the state of remote memory, with the cause of any problem.

@@ -21,6 +21,7 @@ use text::units;
 use super::client::print_line;
 use super::connection::DEFAULT_ADDRESS;
 use super::up_network::LocalNetwork;
+use crate::brick::compute_settings;
 use crate::signals::StopSignals;
 
 const TRAYS: usize = 3;
@@ -39,6 +40,9 @@ pub(super) struct Arguments {
     /// Create no bridge for the VMs, and no network namespace
     #[arg(long)]
     no_network: bool,
+    /// Have the memory bricks run functions over shared segments, for 10s and in 64M each
+    #[arg(long)]
+    compute: bool,
 }
 
 impl Arguments {
@@ -88,6 +92,10 @@ impl Arguments {
             let mut brick_settings = BrickSettings::new(self.capacity.saturating_mul(1 << 20));
             brick_settings.needs_grants = true;
             brick_settings.overcommit = true;
+            brick_settings.compute = self
+                .compute
+                .then(|| compute_settings(std::time::Duration::from_secs(10), 64))
+                .transpose()?;
             bricks.push(Arc::new(Brick::start(brick_settings, vec![listener])?));
             rack::lend(&bricks[tray - 1], url, membership("memory")?)?;
             let mut agent_settings = AgentSettings::new(

@@ -116,7 +116,12 @@ impl Rack {
         let checkpoint =
             run.checkpoint.as_ref().and_then(|name| self.records.checkpoints.get(name));
         let with_key = |AttachmentSpec { name, read_only }: &AttachmentSpec| {
-            Some((name.clone(), self.records.shared.get(name)?.key(*read_only)))
+            let shared = self
+                .records
+                .shared
+                .get(name)
+                .filter(|shared| shared.project() == vm.spec.project())?;
+            Some((name.clone(), shared.key(*read_only)))
         };
         for (vmm, task) in run.vmms().zip([task, Task::Receive]) {
             let is_boot = task == Task::Boot;

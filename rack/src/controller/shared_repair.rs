@@ -114,7 +114,12 @@ impl Rack {
         };
         let is_complete =
             |brick| self.replica_status(shared, brick).is_some_and(|status| status.is_complete);
-        let heard = select(&|brick| !self.is_silent(brick));
+        // A brick that has come back empty has another identity.
+        let heard = select(&|brick| {
+            let record = self.records.bricks.get(brick);
+            !self.is_silent(brick)
+                && record.is_some_and(|record| shared.segment.is_on(&record.registration.identity))
+        });
         if heard.len() < shared.members.len() && heard.iter().any(is_complete) {
             return heard;
         }

@@ -47,7 +47,7 @@ pub use handover::BrickHandover;
 use ledger::Ledger;
 pub use settings::BrickSettings;
 pub use shared::ComputeSettings;
-use shared::Keeper;
+use shared::ReplicaMonitor;
 
 use crate::host::HostMemory;
 use crate::protocol::HEARTBEAT_INTERVAL;
@@ -106,7 +106,7 @@ impl Brick {
             ledger.tls.get_or_init(|| tls.clone());
         }
         for replica in ledger.shared() {
-            Keeper::new(&ledger, replica).start(Arc::downgrade(&ledger))?;
+            ReplicaMonitor::new(&ledger, replica).start(Arc::downgrade(&ledger))?;
         }
         let weak_ledger = Arc::downgrade(&ledger);
         crate::spawn("merger", move || {
@@ -196,7 +196,7 @@ impl Brick {
             std::thread::sleep(2 * HEARTBEAT_INTERVAL);
         }
         for replica in self.ledger.shared() {
-            Keeper::new(&self.ledger, replica).announce_restart();
+            ReplicaMonitor::new(&self.ledger, replica).announce_restart();
         }
         let endpoints = self.endpoints().cloned().collect();
         self.ledger.hand_over(endpoints).map_err(Error::system("hand the memory over"))

@@ -54,7 +54,7 @@ pub(crate) enum Purpose {
     /// Byte ranges follow. The reply to each is those bytes, with no frame.
     Read,
     /// One byte follows from the brick, which carries the descriptor of the segment's file.
-    Map,
+    Map(MappingId),
     /// [`Request`]s follow from the client, and [`Event`]s from the brick.
     Session(Login),
     /// A [`compute::Call`] follows, and then [`ComputeReply`]s. With a login, the function writes only
@@ -124,6 +124,10 @@ pub(crate) struct ReplicaView {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) struct SessionId(pub(crate) u64);
 
+/// The random id of a client's mapping of a segment.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct MappingId(pub(crate) u64);
+
 /// How a client opens or resumes its session.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Login {
@@ -132,8 +136,8 @@ pub(crate) struct Login {
     pub(crate) generation: u64,
     /// Whether the session must exist.
     pub(crate) is_resumed: bool,
-    /// Whether the client maps the segment, and so has no cache, and cannot be fenced.
-    pub(crate) is_direct: bool,
+    /// Present if the client maps the segment, and so has no cache, and cannot be fenced.
+    pub(crate) mapping: Option<MappingId>,
 }
 
 /// How a lock is held.

@@ -174,19 +174,26 @@ impl SharedSegment {
         Ok(())
     }
 
-    /// Frees all replicas. Without `force`, it fails if a client is attached, or a brick is silent.
+    /// Frees all replicas. Without `force`, it fails if a client is attached, a brick is silent, or no
+    /// replica is found.
     pub fn delete(&mut self, force: bool, settings: &LeaseSettings) -> Result<()> {
         let mut members = self.membership.members.clone();
         let _ = self.complete_members(settings);
         members.retain(|member| self.membership.position(member.brick).is_none());
+        let mut has_freed = false;
         for member in self.membership.members.iter().chain(&members) {
             let is_present = self.membership.position(member.brick).is_some();
             match self.request(member, Purpose::Delete { force }, settings) {
                 Err(error) if error.is_replica_gone() || !is_present => {}
                 Err(error @ Error::Refused { .. }) => return Err(error),
                 Err(error) if force => log::warn!("a replica may be left behind: {error}"),
-                result => drop(result?),
+                result => has_freed = result.map(|_| true)?,
             }
+        }
+        if !has_freed && !force {
+            let cause = "nothing has been freed: the segment is lost, or has moved to bricks that this file lacks; \
+                         --force removes the file";
+            return Err(Error::Shared(cause.into()));
         }
         Ok(())
     }

@@ -1,13 +1,13 @@
 //! The commands that a session's channels are running, and the locks that they hold. This is a state
 //! machine without I/O, which puts its requests in the [`Outbox`].
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use compute::{Call, Output};
 use serde::{Deserialize, Serialize};
 
 use super::outbox::Outbox;
-use crate::protocol::shared::{Action, MAX_CLAIMS, Notice, Request};
+use crate::protocol::shared::{Action, MAX_CLAIMS, Notice};
 use crate::{LockMode, SHARED_CHANNELS, SHARED_IDS};
 
 /// The most functions that a session runs at once. Each takes a thread, and RAM for its module.
@@ -47,7 +47,7 @@ pub enum SharedOutcome {
     Cancelled,
     /// The session has been silent for too long, and has lost its locks and its unpublished writes.
     /// Until each of those locks has been unlocked, all commands end like this, and no write is
-    /// published.
+    /// published. Each other channel's next command then ends like this too.
     Lost,
     /// The command needs the key for writing.
     ReadOnly,
@@ -85,6 +85,23 @@ enum Slot {
 }
 
 impl Slot {
+    fn is_abandoning(&self) -> bool {
+        match self {
+            Self::Queued(command) | Self::Releasing(command) | Self::Submitted(command, _) => {
+                *command == SharedCommand::Abandon
+            }
+            other => matches!(other, Self::Computing { is_abandoned: true, .. }),
+        }
+    }
+
+    /// Returns the sequence number of the submission that the command waits for.
+    fn sequence(&self) -> Option<u64> {
+        match self {
+            Self::Submitted(_, sequence) | Self::Acquiring(_, sequence) => Some(*sequence),
+            _ => None,
+        }
+    }
+
     fn has_call(&self) -> bool {
         match self {
             Self::Queued(command) | Self::Releasing(command) | Self::Submitted(command, _) => {
@@ -103,6 +120,10 @@ pub(super) struct Channels {
     held: BTreeSet<(u8, u16)>,
     /// The locks that the brick has taken back, and that their channels have yet to give up.
     lost: BTreeSet<(u8, u16)>,
+    /// A bit for each channel that has yet to be told that writes have been dropped.
+    uninformed: u32,
+    /// The last command, or its refusal, that each channel was given while it was being abandoned.
+    deferred: BTreeMap<u8, Result<SharedCommand, SharedOutcome>>,
     /// A bit for each channel whose command has ended, and that nobody has been told of.
     #[serde(skip)]
     pub(super) completed: u32,
@@ -118,6 +139,8 @@ impl Default for Channels {
             slots,
             held: BTreeSet::new(),
             lost: BTreeSet::new(),
+            uninformed: 0,
+            deferred: BTreeMap::new(),
             completed: 0,
             calls: Vec::new(),
         }
@@ -129,9 +152,21 @@ impl Channels {
         &mut self.slots[usize::from(channel)]
     }
 
-    pub(super) fn finish(&mut self, channel: u8, outcome: SharedOutcome) {
+    fn finish(&mut self, channel: u8, outcome: SharedOutcome) {
+        if outcome == SharedOutcome::Lost {
+            self.uninformed &= !(1 << channel);
+        }
         *self.slot(channel) = Slot::Done(outcome);
         self.completed |= 1 << channel;
+    }
+
+    /// Makes `outcome` that of a command which cannot be started, unless the channel is busy.
+    pub(super) fn refuse(&mut self, channel: u8, outcome: SharedOutcome) {
+        if self.slot(channel).is_abandoning() {
+            self.deferred.insert(channel, Err(outcome));
+        } else if self.outcome(channel).is_some() {
+            self.finish(channel, outcome);
+        }
     }
 
     /// Returns how the channel's last command has ended, or `None` while it runs.
@@ -150,6 +185,11 @@ impl Channels {
     /// Returns whether a channel believes that it holds a lock which it has lost.
     pub(super) fn is_fenced(&self) -> bool {
         !self.lost.is_empty()
+    }
+
+    /// Returns whether writes have been dropped, and no channel has been told.
+    pub(super) fn has_unreported_loss(&self) -> bool {
+        self.uninformed == u32::MAX
     }
 
     pub(super) fn needs_release(&self) -> bool {
@@ -199,7 +239,8 @@ impl Channels {
         }
     }
 
-    /// Begins `command` on `channel`. While that is busy, only `Cancel` and `Abandon` have an effect.
+    /// Begins `command` on `channel`. While that is busy, only `Cancel` and `Abandon` have an effect. While
+    /// it is being abandoned, its next user cannot know that, so the command waits for its turn.
     pub(super) fn start(
         &mut self,
         channel: u8,
@@ -207,7 +248,25 @@ impl Channels {
         can_write: bool,
         outbox: &mut Outbox,
     ) {
-        let is_fenced = self.is_fenced();
+        if self.slot(channel).is_abandoning() {
+            if command != SharedCommand::Cancel {
+                self.deferred.insert(channel, Ok(command));
+            } else if let Some(Ok(SharedCommand::Lock(..) | SharedCommand::Wait(..))) =
+                self.deferred.get(&channel)
+            {
+                self.refuse(channel, SharedOutcome::Cancelled);
+            }
+            return;
+        }
+        let (is_fenced, bit) = (self.is_fenced(), 1 << channel);
+        if is_fenced {
+            // Whatever the others have written since they were told is dropped too.
+            self.uninformed = u32::MAX;
+        }
+        if command == SharedCommand::Abandon {
+            self.uninformed &= !bit;
+        }
+        let is_uninformed = self.uninformed & bit != 0;
         match (&command, self.slot(channel)) {
             (SharedCommand::Abandon, Slot::Computing { is_abandoned, .. }) => *is_abandoned = true,
             (SharedCommand::Abandon, _) if is_fenced => {
@@ -223,7 +282,7 @@ impl Channels {
                 Slot::Waiting(_) => self.finish(channel, SharedOutcome::Cancelled),
                 _ => {}
             },
-            (_, Slot::Done(_)) if is_fenced => {
+            (_, Slot::Done(_)) if is_uninformed => {
                 if let SharedCommand::Unlock(lock) = command {
                     self.lost.remove(&(channel, lock));
                 }
@@ -240,15 +299,23 @@ impl Channels {
         }
     }
 
+    /// Starts the commands whose channels are no longer being abandoned.
+    pub(super) fn start_deferred(&mut self, can_write: bool, outbox: &mut Outbox) {
+        for (channel, command) in std::mem::take(&mut self.deferred) {
+            match command {
+                Ok(command) => self.start(channel, command, can_write, outbox),
+                Err(outcome) => self.refuse(channel, outcome),
+            }
+        }
+    }
+
     /// Sends the request of a `command` that waits. Asking twice does no harm.
     fn ask(&mut self, channel: u8, command: SharedCommand, outbox: &mut Outbox) {
         match command {
             SharedCommand::Lock(lock, mode) => {
                 _ = outbox.submit(Action::Lock { channel, lock, mode })
             }
-            SharedCommand::Wait(doorbell, seen) => {
-                outbox.send_once(&Request::Watch { doorbell, seen })
-            }
+            SharedCommand::Wait(doorbell, seen) => outbox.watch(doorbell, seen),
             _ => {}
         }
         *self.slot(channel) = Slot::Waiting(command);
@@ -289,8 +356,7 @@ impl Channels {
     /// Advances the commands whose submissions, up to `acknowledged`, have taken effect.
     pub(super) fn on_acknowledged(&mut self, acknowledged: u64) {
         for channel in 0..SHARED_CHANNELS {
-            if !matches!(*self.slot(channel), Slot::Submitted(_, sequence) | Slot::Acquiring(_, sequence) if sequence <= acknowledged)
-            {
+            if self.slot(channel).sequence().is_none_or(|sequence| sequence > acknowledged) {
                 continue;
             }
             let mut outcome = SharedOutcome::default();
@@ -353,30 +419,29 @@ impl Channels {
         if is_abandoned {
             *self.slot(channel) = Slot::Done(outcome);
             self.start(channel, SharedCommand::Abandon, true, outbox);
-        } else if self.is_fenced() {
+        } else if self.is_fenced() || self.uninformed & (1 << channel) != 0 {
             self.finish(channel, SharedOutcome::Lost);
         } else {
             *self.slot(channel) = Slot::Acquiring(outcome, outbox.submit(Action::None));
         }
     }
 
-    /// Handles the end of the session. Returns whether its unpublished writes must be dropped, because
-    /// they may belong to a lock or a doorbell that others have gone past. If not, nothing has been lost,
-    /// and a new session can go on unnoticed.
-    pub(super) fn on_session_lost(&mut self) -> bool {
-        let may_have_rung = self
-            .slots
-            .iter()
-            .any(|slot| matches!(slot, Slot::Submitted(SharedCommand::Ring(_), _)));
-        if self.held.is_empty() && !may_have_rung {
-            return false;
-        }
+    /// Returns whether the unpublished writes may be guarded by a lock, or by a ring that has landed.
+    pub(super) fn guards_writes(&self) -> bool {
+        let is_ringing = |slot| matches!(slot, &Slot::Submitted(SharedCommand::Ring(_), _));
+        !self.held.is_empty() || self.slots.iter().any(is_ringing)
+    }
+
+    /// Handles the end of a session whose unpublished writes have been dropped.
+    pub(super) fn on_session_lost(&mut self, outbox: &mut Outbox) {
+        self.uninformed = u32::MAX;
         self.lost.append(&mut self.held);
         for channel in 0..SHARED_CHANNELS {
             match self.slot(channel).clone() {
                 Slot::Done(_) | Slot::Computing { .. } => {}
                 Slot::Queued(command) | Slot::Releasing(command) | Slot::Submitted(command, _) => {
                     let is_abandoned = command == SharedCommand::Abandon;
+                    self.uninformed &= !(1 << channel);
                     self.lost.retain(|(other, lock)| {
                         *other != channel
                             || !(is_abandoned || command == SharedCommand::Unlock(*lock))
@@ -389,7 +454,10 @@ impl Channels {
                 Slot::Waiting(_) | Slot::Acquiring(..) => self.finish(channel, SharedOutcome::Lost),
             }
         }
-        true
+        // These would write with the next session's login.
+        for (channel, _) in std::mem::take(&mut self.calls) {
+            self.on_computed(channel, SharedOutcome::Lost, outbox);
+        }
     }
 
     /// Takes up the channels of another process. A function that was running there is called again if

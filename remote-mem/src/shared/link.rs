@@ -10,6 +10,7 @@ use parking_lot::MutexGuard;
 
 use super::SharedOutcome;
 use super::cache::Buffers;
+use super::channels::Channels;
 use super::segment::{Primary, RETRY_DELAY};
 use super::session::{Core, Phase, State, new_login};
 use crate::link::Pacer;
@@ -99,6 +100,9 @@ impl Core {
                 let outcome = match segment.compute_as(Some(login), &call, &core.settings) {
                     Ok(output) => SharedOutcome::Done(output),
                     Err(Error::Compute(compute::Error::ReadOnly)) => SharedOutcome::ReadOnly,
+                    Err(error) if call.validate(segment.size).is_err() => {
+                        SharedOutcome::Invalid(error.to_string())
+                    }
                     Err(error) => SharedOutcome::Failed(error.to_string()),
                 };
                 core.finish_call(&mut core.state.lock(), channel, outcome);
@@ -142,6 +146,12 @@ impl Core {
                     } else {
                         Health::Stalled
                     };
+                    if state.health == Health::Healthy {
+                        log::warn!(
+                            "shared segment {} keeps its client waiting: {error}",
+                            segment.id
+                        );
+                    }
                     state.health = health(error.to_string());
                     self.progress.notify_all();
                     MutexGuard::unlocked(&mut state, || std::thread::sleep(RETRY_DELAY));
@@ -151,14 +161,17 @@ impl Core {
     }
 
     fn on_session_lost(&self, state: &mut State) {
-        state.login = new_login(state.login.is_direct);
-        if state.channels.on_session_lost() {
+        state.login = new_login(state.login.mapping);
+        // The writes may belong to a lock or a doorbell that others have gone past, or may have landed and
+        // been overwritten. Otherwise nothing is lost, and the new session goes on unnoticed.
+        if state.channels.guards_writes() || state.outbox.may_have_landed() {
             log::warn!(
-                "shared segment {} has taken the VM's locks back, because it was silent",
+                "shared segment {} has taken this client's locks back, because it was silent",
                 state.segment.id
             );
             state.outbox.clear();
             state.with_cache(|cache, _| cache.discard());
+            state.with_channels(Channels::on_session_lost);
         }
         self.after_change(state);
         self.progress.notify_all();
@@ -168,6 +181,9 @@ impl Core {
     fn receive(&self, state: &mut MutexGuard<State>, primary: Primary) {
         let link = Arc::new(primary.stream);
         state.login.is_resumed = true;
+        if state.health != Health::Healthy {
+            log::info!("shared segment {} is back", state.segment.id);
+        }
         (state.link, state.primary) = (Some(link.clone()), Some(primary.member));
         (state.health, state.pacer) = (Health::Healthy, Pacer::new(primary.view.shaping));
         state.outbox.rewind();

@@ -1,6 +1,6 @@
 //! A session's requests, from when they are made until the bricks have acknowledged them.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -25,6 +25,7 @@ struct Pending {
     frame: Frame,
     /// The pages of its patches.
     pages: Vec<Range<usize>>,
+    has_been_sent: bool,
 }
 
 #[derive(Default)]
@@ -36,6 +37,8 @@ pub(super) struct Outbox {
     sent: usize,
     /// Requests that are not repeated if they are lost.
     unsequenced: VecDeque<Frame>,
+    /// The doorbells that are to be watched, each with the fewest rings that a waiter has seen.
+    watches: BTreeMap<u16, u64>,
     last_sequence: u64,
     /// The number of pages in all patches, and in those of `draft`.
     pages: usize,
@@ -59,7 +62,7 @@ impl Outbox {
         let (sequence, patches) = (self.last_sequence, std::mem::take(&mut self.draft));
         let pages = patches.iter().map(Patch::pages).collect();
         let frame = frame(&Request::Submit(Submission { sequence, patches, action }));
-        self.pending.push_back(Pending { sequence, frame, pages });
+        self.pending.push_back(Pending { sequence, frame, pages, has_been_sent: false });
         sequence
     }
 
@@ -74,16 +77,30 @@ impl Outbox {
         self.unsequenced.push_back(frame(request));
     }
 
+    /// Asks to be told once `doorbell` has rung more than `seen` times.
+    pub(super) fn watch(&mut self, doorbell: u16, seen: u64) {
+        self.watches.entry(doorbell).and_modify(|least| *least = seen.min(*least)).or_insert(seen);
+    }
+
     pub(super) fn has_unsent(&self) -> bool {
-        self.sent < self.pending.len() || !self.unsequenced.is_empty()
+        self.sent < self.pending.len() || !self.unsequenced.is_empty() || !self.watches.is_empty()
     }
 
     pub(super) fn next_unsent(&mut self) -> Option<Frame> {
-        let Some(pending) = self.pending.get(self.sent) else {
-            return self.unsequenced.pop_front();
+        let Some(pending) = self.pending.get_mut(self.sent) else {
+            return self.unsequenced.pop_front().or_else(|| {
+                let (doorbell, seen) = self.watches.pop_first()?;
+                Some(frame(&Request::Watch { doorbell, seen }))
+            });
         };
         self.sent += 1;
+        pending.has_been_sent = true;
         Some(pending.frame.clone())
+    }
+
+    /// Returns whether the bricks may have patches that they have not acknowledged.
+    pub(super) fn may_have_landed(&self) -> bool {
+        self.pending.iter().any(|pending| pending.has_been_sent && !pending.pages.is_empty())
     }
 
     /// Forgets the submissions up to `sequence`.

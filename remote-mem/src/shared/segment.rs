@@ -48,6 +48,8 @@ pub struct SharedStatus {
     pub size: usize,
     /// The number of changes that have been made to the list of replicas, not counting losses.
     pub term: u64,
+    /// The number of replicas that have died since then.
+    pub lost_replicas: u64,
     /// The bricks with a replica, the primary first.
     pub bricks: Vec<Endpoint>,
     /// Whether this replica has all of the data.
@@ -75,13 +77,14 @@ impl SharedStatus {
             trouble,
             ..
         } = view;
-        let (term, bricks) =
-            (membership.term, membership.members.into_iter().map(|member| member.url).collect());
+        let Membership { term, losses: lost_replicas, members } = membership;
+        let bricks = members.into_iter().map(|member| member.url).collect();
         Self {
             id,
             name,
             size,
             term,
+            lost_replicas,
             bricks,
             is_complete,
             is_primary,
@@ -127,6 +130,10 @@ pub(super) struct Primary {
     pub(super) stream: Stream,
 }
 
+fn parse_identity(identity: &str) -> BrickId {
+    BrickId(u64::from_str_radix(identity, 16).unwrap_or(0))
+}
+
 impl SharedSegment {
     /// Returns a new id and key for a segment of `size` bytes, which has no replica yet.
     pub fn new(size: usize) -> Result<Self> {
@@ -141,7 +148,7 @@ impl SharedSegment {
     pub fn set_bricks<'a>(&mut self, bricks: impl IntoIterator<Item = (&'a str, Endpoint)>) {
         let term = self.membership.term.saturating_add(1);
         let member = |(identity, url)| {
-            let brick = BrickId(u64::from_str_radix(identity, 16).unwrap_or(0));
+            let brick = parse_identity(identity);
             let old = self.membership.position(brick).map(|index| &self.membership.members[index]);
             Member { brick, url, since: old.map_or(term, |old| old.since) }
         };
@@ -182,6 +189,11 @@ impl SharedSegment {
     /// Returns the bricks that were last known to have a replica.
     pub fn bricks(&self) -> impl Iterator<Item = &Endpoint> {
         self.membership.members.iter().map(|member| &member.url)
+    }
+
+    /// Returns whether the brick with this [identity](crate::Brick::identity) is among [`Self::bricks`].
+    pub fn is_on(&self, identity: &str) -> bool {
+        self.membership.position(parse_identity(identity)).is_some()
     }
 
     /// Returns whether the key allows writing.
@@ -259,7 +271,7 @@ impl SharedSegment {
                 Error::Unavailable(format!("the shared segment is unavailable: {cause}"))
             }
             None => Error::Shared(format!(
-                "no replica of the shared segment is left: {}",
+                "no replica of the shared segment is left on the bricks that it was last seen on: {}",
                 gone.join("; ")
             )),
         })

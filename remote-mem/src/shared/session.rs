@@ -17,7 +17,7 @@ use super::{Patch, SharedCommand, SharedOutcome, SharedSegment};
 use crate::extent::{EXTENT_PAGES, EXTENT_SIZE};
 use crate::identity::random;
 use crate::link::{Doorbell, Pacer, receive_file};
-use crate::protocol::shared::{Login, Member, Membership, Purpose, Request, SessionId};
+use crate::protocol::shared::{Login, MappingId, Member, Membership, Purpose, Request, SessionId};
 use crate::sys::Uffd;
 use crate::{Error, Health, LeaseSettings, PAGE_SIZE, Region, Result, SHARED_CHANNELS, Shaping};
 
@@ -51,8 +51,8 @@ pub struct SavedSession {
     channels: Channels,
 }
 
-pub(super) fn new_login(is_direct: bool) -> Login {
-    Login { session: SessionId(random()), generation: 0, is_resumed: false, is_direct }
+pub(super) fn new_login(mapping: Option<MappingId>) -> Login {
+    Login { session: SessionId(random()), generation: 0, is_resumed: false, mapping }
 }
 
 /// What is under a session's lock. Nothing waits for a brick while it holds that.
@@ -102,6 +102,7 @@ impl State {
     pub(super) fn with_channels(&mut self, change: impl FnOnce(&mut Channels, &mut Outbox)) {
         let was_fenced = self.channels.is_fenced();
         change(&mut self.channels, &mut self.outbox);
+        self.channels.start_deferred(self.segment.is_writable, &mut self.outbox);
         if was_fenced && !self.channels.is_fenced() {
             self.with_cache(|cache, _| cache.discard());
         }
@@ -206,9 +207,9 @@ impl SharedSession {
         open_uffd: impl FnOnce() -> Result<Uffd>,
     ) -> Result<Self> {
         segment.validate()?;
-        let is_direct = access == SharedAccess::Direct;
-        let primary = segment
-            .primary(if is_direct { &Purpose::Map } else { &Purpose::Describe }, &settings)?;
+        let mapping = (access == SharedAccess::Direct).then(|| MappingId(random()));
+        let primary =
+            segment.primary(&mapping.map_or(Purpose::Describe, Purpose::Map), &settings)?;
         let region = (access != SharedAccess::Unmapped)
             .then(|| Region::new(segment.size))
             .transpose()?
@@ -232,7 +233,7 @@ impl SharedSession {
         }
         let state = State {
             segment,
-            login: new_login(is_direct),
+            login: new_login(mapping),
             phase: Phase::Inactive,
             has_handed_over: false,
             link: None,
@@ -312,10 +313,7 @@ impl SharedSession {
 
     /// Makes [`SharedOutcome::Invalid`] the outcome of `channel`, unless that is busy.
     pub fn refuse(&self, channel: u8, cause: String) {
-        let channels = &mut self.core.state.lock().channels;
-        if channels.outcome(channel).is_some() {
-            channels.finish(channel, SharedOutcome::Invalid(cause));
-        }
+        self.core.state.lock().channels.refuse(channel, SharedOutcome::Invalid(cause));
     }
 
     /// Returns how the last command on `channel` has ended, or `None` if it still runs after `timeout`.
@@ -367,13 +365,14 @@ impl SharedSession {
     /// Returns whether the segment can be reached, and the session's writes are published.
     pub fn health(&self) -> Health {
         let state = self.core.state.lock();
-        let cause =
-            "the VM has lost its locks, and its writes are dropped until it has unlocked them";
-        state.health.clone().max(if state.channels.is_fenced() {
-            Health::Degraded(cause.into())
-        } else {
-            Health::Healthy
-        })
+        let cause = match state.segment.membership.losses {
+            _ if state.channels.is_fenced() => {
+                "the VM has lost its locks, and its writes are dropped until it has unlocked them"
+            }
+            0 => return state.health.clone(),
+            _ => "the segment has lost a replica",
+        };
+        state.health.clone().max(Health::Degraded(cause.into()))
     }
 
     /// Returns the number of locks that the session holds.
@@ -405,27 +404,38 @@ impl SharedSession {
     /// Makes this session, which has not been activated, the one that another process has handed over.
     pub fn restore(&self, saved: &SavedSession) {
         let state = &mut *self.core.state.lock();
-        let (generation, is_direct) =
-            (saved.login.generation.saturating_add(1), state.login.is_direct);
-        state.login = Login { generation, is_direct, ..saved.login };
+        let generation = saved.login.generation.saturating_add(1);
+        state.login = Login { generation, mapping: state.login.mapping, ..saved.login };
         state.segment.learn(&saved.membership);
         state.channels = saved.channels.clone();
         state.with_channels(Channels::resume);
     }
 
-    /// Ends the session. With no lock held, its writes are published first. Otherwise it counts as a
-    /// holder that has died. Fails if the bricks cannot be told.
+    /// Publishes all writes, and ends the session. With a lock held, it counts as a holder that has died.
+    ///
+    /// Fails if the bricks cannot be told, or if writes have been dropped and no command has said so.
     pub fn close(&self) -> Result<()> {
         let (core, mut state) = (&self.core, self.core.state.lock());
         if state.phase != Phase::Active || state.has_handed_over {
             return Ok(());
         }
-        let result = if state.channels.locks_held() == 0 { core.flush(&mut state) } else { Ok(()) };
+        let mut result = core.flush(&mut state);
+        if state.channels.has_unreported_loss() {
+            let cause =
+                "this process was cut off from the shared segment, which lacks some of its writes";
+            result = Err(Error::Shared(cause.into()));
+        }
         state.phase = Phase::Inactive;
         state.outbox.send_once(&Request::Close);
         core.after_change(&mut state);
         // The brick replies by closing the connection.
         result.and_then(|()| core.wait_until(&mut state, |state| state.link.is_none()))
+    }
+
+    /// Sends the outbox nowhere, as if the acknowledgements had been lost.
+    #[cfg(test)]
+    pub(super) fn pretend_to_send(&self) {
+        while self.core.state.lock().outbox.next_unsent().is_some() {}
     }
 
     /// Closes the connection, as a failure of the network would, and returns the session's id.
@@ -435,6 +445,7 @@ impl SharedSession {
         self.core.progress.wait_while(&mut state, |state| state.link.is_none());
         state.phase = if stays_away { Phase::Inactive } else { state.phase };
         state.link.as_ref().inspect(|link| link.shutdown(Shutdown::Both));
+        self.core.progress.wait_while(&mut state, |state| stays_away && state.link.is_some());
         state.login.session
     }
 }

@@ -209,6 +209,7 @@ fn a_session_that_is_lost_with_no_lock_held_goes_on_unnoticed() {
     let segment = create(&bricks, MIB);
     let session = paged(&segment);
     session.store(0, 1);
+    session.must(SharedCommand::Sync);
     session.be_cut_off(|id| bricks[0].expire(id));
     session.store(1, 2);
     session.activate();
@@ -233,12 +234,81 @@ fn a_lost_lock_fences_the_session_until_every_channel_has_given_its_own_up() {
         session.run(LOCK) == SharedOutcome::Lost && matches!(session.health(), Health::Degraded(_))
     );
     session.start(1, SharedCommand::Abandon);
+    // This channel has held no lock, and must not announce writes that have been dropped.
+    for expected in [SharedOutcome::Lost, SharedOutcome::default()] {
+        session.start(2, SharedCommand::Ring(0));
+        assert_eq!(session.finish(2), expected);
+    }
+    assert_eq!(session.run(LOCK), SharedOutcome::Lost);
     assert_eq!(session.run(LOCK), SharedOutcome::OwnerDied);
     session.must(UNLOCK);
     assert!(
         session.load(segment.size() - PAGE_SIZE) == 0
             && read_all(&segment).iter().all(|byte| *byte == 0)
     );
+}
+
+#[test]
+fn writes_that_may_have_landed_are_not_repeated_in_a_new_session() {
+    let bricks = bricks(1);
+    let segment = create(&bricks, MIB);
+    let (session, other) = (attach(&segment, SharedAccess::Unmapped), paged(&segment));
+    session.be_cut_off(|id| bricks[0].expire(id));
+    session.write(0, &[1]).unwrap();
+    session.pretend_to_send();
+    other.store(0, 2);
+    other.must(SharedCommand::Sync);
+    session.activate();
+    assert!(session.close().unwrap_err().to_string().contains("lacks some of its writes"));
+    assert_eq!(read_all(&segment)[0], 2);
+}
+
+#[test]
+fn commands_take_bounded_room_while_the_brick_is_away_and_wait_behind_an_abandon() {
+    let bricks = bricks(1);
+    let segment = create(&bricks, MIB);
+    let session = paged(&segment);
+    session.store(0, 1);
+    session.hang_up(true);
+    for round in 0..10_000_u32 {
+        session.store(0, round.to_le_bytes()[0]);
+        session.start(0, SharedCommand::Abandon);
+    }
+    assert!(session.cache_usage().0 < MIB / 4);
+    session.start(0, LOCK);
+    session.activate();
+    assert_eq!((session.finish(0), session.locks_held()), (SharedOutcome::default(), 1));
+
+    session.store(1, 7);
+    session.close().unwrap();
+    assert_eq!(read_all(&segment)[1], 7);
+}
+
+#[test]
+fn a_mapping_keeps_its_session_and_its_brick_for_as_long_as_it_lasts() {
+    let folder = tempfile::tempdir().unwrap();
+    let bricks =
+        ["a", "b"].map(|name| start_brick(&format!("unix:{}/{name}", folder.path().display())));
+    let mut segment = create(&bricks[..1], MIB);
+    let (writer, reader) = (
+        attach(&segment, SharedAccess::Direct),
+        attach(&segment.for_reading(), SharedAccess::Direct),
+    );
+    let other = paged(&segment);
+    writer.must(LOCK);
+    writer.store(MIB - 1, 7);
+    let id = writer.hang_up(true);
+    bricks[0].expire(id);
+    other.start(0, LOCK);
+    assert_eq!(other.outcome(0, Duration::from_millis(600)), None);
+    drop(writer);
+    assert_eq!(other.finish(0), SharedOutcome::OwnerDied);
+
+    let mut repair = || segment.repair(&urls(&bricks[1..]), &settings(1));
+    assert!(repair().unwrap_err().to_string().contains("direct access"));
+    drop(reader);
+    eventually("it moves", || repair().is_ok());
+    assert_eq!(read_all(&segment)[MIB - 1], 7);
 }
 
 #[test]

@@ -68,13 +68,17 @@ impl Vmm {
             config.shared_memory.push(memory);
             config.choose_shared_access();
         };
-        self.plug(&id, add, |machine, config| {
+        let plugged = self.plug(&id, add, |machine, config| {
             if machine.checkpoints.schedule_settings().is_some() {
                 config.check_savable()?;
             }
             let attachment = machine.backends.attach_last(config, self.settings())?;
             machine.divide_cache(config)?;
             machine.board.add_ivshmem(config, attachment)
+        });
+        // The RAM gets back the cache that it has given up.
+        plugged.inspect_err(|_| {
+            drop(self.shared.machine().map(|machine| machine.divide_cache(&self.config())))
         })
     }
 

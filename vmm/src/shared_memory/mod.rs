@@ -49,7 +49,10 @@ fn map_host_file(path: &Path, size: usize, is_writable: bool) -> io::Result<Regi
     let file =
         File::options().read(true).write(is_writable).create(is_writable).mode(0o600).open(path)?;
     match file.metadata()?.len() {
-        0 => file.set_len(size as u64)?,
+        0 => {
+            log::info!("{path:?} is no shared segment, so it becomes a plain file of zeros");
+            file.set_len(size as u64)?;
+        }
         found if found < size as u64 => {
             return Err(io::Error::other(format!("it has only {found} bytes")));
         }

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering;
 
 use super::Ledger;
 use crate::brick::admin::MAX_NAME_LEN;
-use crate::brick::shared::{Keeper, Replica};
+use crate::brick::shared::{Replica, ReplicaMonitor};
 use crate::identity::Key;
 use crate::protocol::shared::Membership;
 use crate::shared::check_size;
@@ -65,8 +65,10 @@ impl Ledger {
         }
         let replica = Replica::new(self.id, id, name.into(), key, size, membership);
         let replica = Arc::new(replica.map_err(BrickError::mapping)?);
-        let keeper = Keeper::new(self, replica.clone());
-        keeper.start(Arc::downgrade(self)).map_err(|error| BrickError::Other(error.to_string()))?;
+        let monitor = ReplicaMonitor::new(self, replica.clone());
+        monitor
+            .start(Arc::downgrade(self))
+            .map_err(|error| BrickError::Other(error.to_string()))?;
         accounts.unlent_segments -= replica.segments();
         accounts.shared.insert(id, replica);
         log::info!("{name:?} has a replica here now, shared segment {id}");

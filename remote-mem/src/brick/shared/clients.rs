@@ -19,7 +19,7 @@ const MAX_CARRIED_PAGES: usize = 8;
 /// The connection of one session.
 pub(super) struct Client {
     pub(super) stream: Arc<Stream>,
-    pub(super) is_direct: bool,
+    is_direct: bool,
     /// The starts and ends of the pages that others have changed, or `None` if there are too many.
     stale: Option<BTreeSet<(usize, usize)>>,
     /// The doorbells whose next ring the client wants to hear of.

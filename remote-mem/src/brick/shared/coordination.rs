@@ -5,11 +5,15 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use serde::{Deserialize, Serialize};
 
-use crate::protocol::shared::{Action, Entry, Login, MAX_CLAIMS, Notice, SessionId, Submission};
+use crate::protocol::shared::{
+    Action, Entry, Login, MAX_CLAIMS, MappingId, Notice, SessionId, Submission,
+};
 use crate::{BrickError, LockMode, SHARED_CHANNELS, SHARED_IDS};
 
 /// The most sessions on one segment.
 const MAX_SESSIONS: usize = 256;
+/// The last of those are only for writers, so that readers cannot shut them out.
+const RESERVED_SESSIONS: usize = 16;
 
 /// A channel of a session, which is what holds a lock.
 type Holder = (SessionId, u8);
@@ -23,6 +27,7 @@ struct Session {
     /// The sequence number of the generation's last submission.
     sequence: u64,
     can_write: bool,
+    mapping: Option<MappingId>,
     /// The locks that the session holds or waits for, each after its channel.
     claims: BTreeSet<(u8, u16)>,
 }
@@ -71,6 +76,10 @@ impl Coordination {
         self.sessions.get(&session).map_or(0, |session| session.sequence)
     }
 
+    pub(super) fn mapping(&self, session: SessionId) -> Option<MappingId> {
+        self.sessions.get(&session)?.mapping
+    }
+
     pub(super) fn rings(&self, doorbell: u16) -> u64 {
         self.doorbells.get(&doorbell).copied().unwrap_or(0)
     }
@@ -89,8 +98,11 @@ impl Coordination {
         match entry {
             Entry::Open { login, can_write } => match self.sessions.get(&login.session) {
                 Some(session) if session.can_write != *can_write => Err(BrickError::WrongKey),
-                None if !login.is_resumed && self.sessions.len() < MAX_SESSIONS => Ok(()),
-                None if !login.is_resumed => Err(BrickError::TooManySessions(MAX_SESSIONS)),
+                None if !login.is_resumed => {
+                    let limit = MAX_SESSIONS - if *can_write { 0 } else { RESERVED_SESSIONS };
+                    let has_room = self.sessions.len() < limit;
+                    has_room.then_some(()).ok_or(BrickError::TooManySessions(limit))
+                }
                 _ => self.check_login(login),
             },
             Entry::Submit(id, submission) => Self::check_submission(
@@ -124,9 +136,16 @@ impl Coordination {
     pub(super) fn apply(&mut self, entry: &Entry) -> Vec<Grant> {
         let mut grants = Vec::new();
         match *entry {
-            Entry::Open { login: Login { session, generation, .. }, can_write } => {
-                let new = Session { generation, sequence: 0, can_write, claims: BTreeSet::new() };
+            Entry::Open { login: Login { session, generation, mapping, .. }, can_write } => {
+                let new = Session {
+                    generation,
+                    sequence: 0,
+                    can_write,
+                    mapping,
+                    claims: BTreeSet::new(),
+                };
                 let session = self.sessions.entry(session).or_insert(new);
+                session.mapping = mapping;
                 if session.generation < generation {
                     (session.generation, session.sequence) = (generation, 0);
                 }
@@ -220,12 +239,8 @@ mod tests {
     fn coordination() -> Coordination {
         let mut state = Coordination::default();
         for id in 1..=5 {
-            let login = Login {
-                session: SessionId(id),
-                generation: 0,
-                is_resumed: false,
-                is_direct: false,
-            };
+            let login =
+                Login { session: SessionId(id), generation: 0, is_resumed: false, mapping: None };
             state.apply(&Entry::Open { login, can_write: id < 5 });
         }
         state
@@ -297,8 +312,7 @@ mod tests {
         for entry in [write, lock(5, Exclusive), submit(5, Action::Ring { doorbell: 0 })] {
             assert_eq!(state.check(&entry), Err(BrickError::ReadOnly));
         }
-        let login =
-            Login { session: SessionId(1), generation: 9, is_resumed: true, is_direct: false };
+        let login = Login { session: SessionId(1), generation: 9, is_resumed: true, mapping: None };
         assert_eq!(
             state.check(&Entry::Open { login, can_write: false }),
             Err(BrickError::WrongKey)

@@ -120,12 +120,8 @@ pub(super) fn serve(connection: &Connection, login: Option<Login>) -> Result<(),
     let cause = "it runs no functions; start it with --compute";
     let settings =
         connection.ledger.settings.compute.as_ref().ok_or(BrickError::Other(cause.into()))?;
-    let (view, stream) = (connection.replica.add_reader(connection.stream), &**connection.stream);
-    let is_primary = view.is_primary;
-    connection.send_view(view)?;
-    if !is_primary {
-        return Ok(());
-    }
+    let stream = &**connection.stream;
+    connection.send_view(connection.replica.add_reader(connection.stream)?)?;
     let call = net::receive(stream, MAX_FRAME_SIZE)?;
     let result =
         match (Run { connection, settings, login, call, last_heartbeat: Instant::now() }).run() {
@@ -151,7 +147,7 @@ impl Run<'_> {
         let (socket, theirs) = UnixStream::pair()?;
         let child = Command::new(&self.settings.program)
             .env_clear()
-            .stdin(self.connection.replica.memory.open_read_only()?)
+            .stdin(self.connection.replica.memory.reopen(false)?)
             .stdout(OwnedFd::from(theirs))
             .stderr(Stdio::null())
             .spawn()?;

@@ -14,12 +14,13 @@ use net::{Stream, WireError};
 use parking_lot::{Condvar, Mutex};
 use serde::{Deserialize, Serialize};
 
-use super::clients::Clients;
+use super::clients::{Client, Clients};
 use super::coordination::{Coordination, Grant};
 use super::memory::SegmentMemory;
 use crate::brick::handover::{BrickHandover, FileId};
 use crate::extent::Extent;
 use crate::identity::{BrickId, Key};
+use crate::protocol::HEARTBEAT_INTERVAL;
 use crate::protocol::shared::{
     Action, Entry, Membership, Notice, ReplicaView, Replication, SessionId, Submission,
 };
@@ -80,14 +81,26 @@ pub(super) struct State {
     pub(super) silences: BTreeMap<SessionId, Duration>,
     /// When each brick has said that it restarts.
     pub(super) restarting: BTreeMap<BrickId, Instant>,
-    /// Whether the brick has restarted, and not met the other replicas since. They may have gone on
-    /// without it.
-    pub(super) may_be_stale: bool,
+    /// The last moment at which this replica is known to have belonged to the newest term.
+    pub(super) last_contact: Option<Instant>,
     pub(super) trouble: Option<String>,
     pub(super) has_ended: bool,
 }
 
 impl State {
+    /// Returns whether the last contact is too recent for anybody to have given this replica up since.
+    /// That takes a brick's `timeout` of silence.
+    pub(super) fn is_in_touch(&self, timeout: Duration) -> bool {
+        let limit = (timeout / 2).max(4 * HEARTBEAT_INTERVAL);
+        self.durable.membership.members.len() == 1
+            || self.last_contact.is_some_and(|contact| contact.elapsed() < limit)
+    }
+
+    fn check_can_commit(&self) -> Result<(), BrickError> {
+        let cause = || self.trouble.clone().unwrap_or("its replicas are changing".into());
+        self.can_commit().then_some(()).ok_or_else(|| BrickError::Unavailable(cause()))
+    }
+
     /// Returns whether this is a primary that can commit.
     pub(super) fn can_commit(&self) -> bool {
         self.is_primary && self.backups.len() + 1 == self.durable.membership.members.len()
@@ -104,7 +117,7 @@ pub(in crate::brick) struct Replica {
     pub(super) memory: SegmentMemory,
     /// A primary holds this lock while it waits for its backups.
     pub(super) state: Mutex<State>,
-    pub(super) keeper_wakeup: Condvar,
+    pub(super) monitor_wakeup: Condvar,
     /// A summary of `state`, which can be read without waiting for any backup.
     view: Mutex<ReplicaView>,
     /// The connections for reads and functions, which end when this stops being the primary.
@@ -129,9 +142,9 @@ impl Replica {
         state: State,
     ) -> Self {
         let view = ReplicaView { name: name.clone(), size: memory.size, ..ReplicaView::default() };
-        let (state, view, keeper_wakeup, readers) =
+        let (state, view, monitor_wakeup, readers) =
             (state.into(), view.into(), Condvar::new(), Mutex::default());
-        let replica = Self { id, name, key, brick, memory, state, keeper_wakeup, view, readers };
+        let replica = Self { id, name, key, brick, memory, state, monitor_wakeup, view, readers };
         replica.update_view(&replica.state.lock());
         replica
     }
@@ -148,7 +161,7 @@ impl Replica {
     ) -> io::Result<Self> {
         let (is_complete, membership) = (membership.is_some(), membership.unwrap_or_default());
         let durable = Durable { is_complete, membership, ..Durable::default() };
-        let state = State { durable, ..State::default() };
+        let state = State { durable, last_contact: Some(Instant::now()), ..State::default() };
         Ok(Self::with(brick, id, name, key, SegmentMemory::new(size)?, state))
     }
 
@@ -164,8 +177,7 @@ impl Replica {
             saved.size,
             saved.written.clone(),
         )?;
-        let state =
-            State { durable: saved.durable.clone(), may_be_stale: true, ..State::default() };
+        let state = State { durable: saved.durable.clone(), ..State::default() };
         Ok(Self::with(handover.ledger.id, id, saved.name.clone(), saved.key, memory, state))
     }
 
@@ -206,12 +218,14 @@ impl Replica {
         view.trouble.clone_from(&state.trouble);
     }
 
-    /// Returns the view, and if it is a primary's, has `stream` closed once that no longer holds.
-    pub(super) fn add_reader(&self, stream: &Arc<Stream>) -> ReplicaView {
+    /// Fails unless this is still the primary. Then has `stream` closed once that no longer holds, and returns the view.
+    pub(super) fn add_reader(&self, stream: &Arc<Stream>) -> Result<ReplicaView, BrickError> {
+        let state = &mut *self.state.lock();
+        self.confirm_primary(state)?;
         let mut readers = self.readers.lock();
         readers.retain(|reader| reader.strong_count() > 0);
         readers.push(Arc::downgrade(stream));
-        self.view()
+        Ok(self.view())
     }
 
     /// Makes `session` seem to have been silent for a day. Returns whether it has ended.
@@ -219,7 +233,7 @@ impl Replica {
     pub(in crate::brick) fn expire(&self, session: SessionId) -> bool {
         let mut state = self.state.lock();
         state.silences.insert(session, Duration::from_secs(86_400));
-        self.keeper_wakeup.notify_one();
+        self.monitor_wakeup.notify_one();
         state.durable.coordination.sessions().all(|other| other != session)
     }
 
@@ -244,11 +258,11 @@ impl Replica {
         self.step_down(state);
     }
 
-    /// Closes the connections to the other replicas, and has the keeper make new ones.
+    /// Closes the connections to the other replicas, and has the monitor make new ones.
     pub(super) fn drop_links(&self, state: &mut State) {
         state.backups.clear();
         state.upstream.take().inspect(|stream| stream.shutdown(Shutdown::Both));
-        self.keeper_wakeup.notify_one();
+        self.monitor_wakeup.notify_one();
     }
 
     /// Makes `membership` the replica's own. If that leaves the replica out, it ends.
@@ -281,6 +295,7 @@ impl Replica {
             return Ok(());
         }
         let state = &mut *self.state.lock();
+        self.notice_unmapping(state);
         let current = &state.durable.membership;
         let mut members = current.members.clone();
         // A brick that has left and joins again has nothing of worth, and so does not stay.
@@ -292,15 +307,24 @@ impl Replica {
         {
             return Ok(());
         }
-        if state.durable.is_mapped && wanted.members.len() > 1 {
-            let cause = "a VM has mapped the segment for writing, so it cannot have other replicas";
+        if (state.durable.is_mapped || self.memory.has_any_mapping()) && wanted.members.len() > 1 {
+            let cause = "a VM has direct access to the segment, so it cannot have other replicas";
             return Err(BrickError::Other(cause.into()));
         }
         // Any other that is wanted has been found dead since it joined.
         members.extend(wanted.members.iter().filter(|member| member.since > current.term).cloned());
-        state.may_be_stale = false;
+        state.last_contact = Some(Instant::now());
         self.set_membership(state, Membership { term: wanted.term, losses: 0, members });
         Ok(())
+    }
+
+    /// If the last writer's mapping has gone, catches up with what was written through it.
+    pub(super) fn notice_unmapping(&self, state: &mut State) {
+        if state.durable.is_mapped && !self.memory.has_writable_mapping() {
+            self.memory.find_written();
+            state.clients.values_mut().for_each(Client::mark_all_stale);
+            state.durable.is_mapped = false;
+        }
     }
 
     /// Fails unless `patches` are within the segment, and `has_ram_for` what they add.
@@ -354,8 +378,19 @@ impl Replica {
         state.clients.clear();
         state.trouble = Some(cause.clone());
         self.update_view(state);
-        self.keeper_wakeup.notify_one();
+        self.monitor_wakeup.notify_one();
         Err(BrickError::Unavailable(cause))
+    }
+
+    /// Sends each backup a heartbeat. If they all answer, no later term has begun.
+    pub(super) fn confirm_primary(&self, state: &mut State) -> Result<(), BrickError> {
+        state.check_can_commit()?;
+        let asked_at = Instant::now();
+        for index in 0..state.backups.len() {
+            self.send_to_backup(state, index, &Replication::Heartbeat)?;
+        }
+        state.last_contact = Some(asked_at);
+        Ok(())
     }
 
     /// Sends the last entry to each connected backup that lacks it.
@@ -378,10 +413,7 @@ impl Replica {
         entry: Entry,
         has_ram_for: impl Fn(usize) -> bool,
     ) -> Result<(), BrickError> {
-        if !state.can_commit() {
-            let cause = state.trouble.clone().unwrap_or("its replicas are changing".into());
-            return Err(BrickError::Unavailable(cause));
-        }
+        state.check_can_commit()?;
         let rung = match entry {
             Entry::Submit(_, Submission { action: Action::Ring { doorbell }, .. }) => {
                 Some(doorbell)

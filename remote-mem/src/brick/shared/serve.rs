@@ -16,8 +16,8 @@ use crate::brick::admin::send_reply;
 use crate::brick::ledger::Ledger;
 use crate::link::Pacer;
 use crate::protocol::shared::{
-    Entry, Login, MAX_READ_SIZE, MAX_REPLY_SIZE, MAX_REQUEST_SIZE, Membership, Notice, Purpose,
-    ReplicaView, Replication, Request, SharedRequest,
+    Entry, Login, MAX_READ_SIZE, MAX_REPLY_SIZE, MAX_REQUEST_SIZE, MappingId, Membership, Notice,
+    Purpose, ReplicaView, Replication, Request, SharedRequest,
 };
 use crate::protocol::{AdminReply, holder};
 use crate::shared::Patch;
@@ -106,7 +106,7 @@ impl<'a> Connection<'a> {
             purpose,
             Purpose::Describe
                 | Purpose::Read
-                | Purpose::Map
+                | Purpose::Map(_)
                 | Purpose::Session(_)
                 | Purpose::Compute(_)
         );
@@ -138,7 +138,7 @@ impl<'a> Connection<'a> {
             Purpose::Replicate(membership) => return self.serve_primary(membership),
             _ if !view.is_primary => return self.send_view(view),
             Purpose::Read => return self.serve_reads(),
-            Purpose::Map => return self.send_file(is_local),
+            Purpose::Map(mapping) => return self.send_file(mapping, is_local),
             Purpose::Session(login) => return self.serve_session(login),
             Purpose::Compute(login) => return functions::serve(self, login),
         }
@@ -154,29 +154,25 @@ impl<'a> Connection<'a> {
         self.replica.commit(state, entry, |bytes| self.ledger.has_ram_for(bytes))
     }
 
-    fn send_file(&self, is_local: bool) -> Result<(), Ending> {
+    fn send_file(&self, mapping: MappingId, is_local: bool) -> Result<(), Ending> {
         let mut state = self.replica.state.lock();
         if !is_local || state.durable.membership.members.len() > 1 || state.has_ended {
             let cause = "direct access needs a segment with one replica, on a unix: brick";
             return Err(BrickError::Other(cause.into()).into());
         }
+        let file = self.replica.memory.open_for_mapping(mapping, self.can_write);
+        let file = file.map_err(BrickError::mapping)?;
         state.durable.is_mapped |= self.can_write;
         drop(state);
-        let memory = &self.replica.memory;
-        let file = if self.can_write { memory.file.try_clone() } else { memory.open_read_only() };
-        let file = file.map_err(BrickError::mapping)?;
         Ok(send_reply(self.stream, &AdminReply::Shared(self.replica.view()), Some(&file))?)
     }
 
     fn serve_reads(&self) -> Result<(), Ending> {
-        let view = self.replica.add_reader(self.stream);
-        let (is_primary, memory) = (view.is_primary, &self.replica.memory);
+        let view = self.replica.add_reader(self.stream)?;
+        let memory = &self.replica.memory;
         self.send_view(view)?;
         self.stream.socket().set_read_timeout(None)?;
         let mut input = BufReader::new(&**self.stream);
-        if !is_primary {
-            return Ok(());
-        }
         loop {
             let bytes: Range<usize> = net::receive(&mut input, MAX_RANGE_SIZE)?;
             if bytes.is_empty() || bytes.end > memory.size || bytes.len() > MAX_READ_SIZE {
@@ -214,7 +210,7 @@ impl<'a> Connection<'a> {
         self.commit(&mut state, Entry::Open { login, can_write: self.can_write })?;
         state.silences.remove(&session);
         // This closes the session's earlier connection.
-        state.clients.insert(session, Client::new(self.stream.clone(), login.is_direct));
+        state.clients.insert(session, Client::new(self.stream.clone(), login.mapping.is_some()));
         replica.update_view(&state);
         let welcomed = self.send_view(replica.view());
         drop(state);
@@ -294,11 +290,11 @@ impl<'a> Connection<'a> {
         }
         replica.set_membership(&mut state, membership);
         state.upstream = Some(self.stream.clone());
-        state.may_be_stale = false;
+        let welcomed_at = Instant::now();
         let welcomed = self.send_view(replica.view());
         drop(state);
 
-        let result = welcomed.and_then(|()| Ok(self.serve_replication()?));
+        let result = welcomed.and_then(|()| Ok(self.serve_replication(welcomed_at)?));
         let mut state = replica.state.lock();
         if self.is_upstream(&state) {
             replica.drop_links(&mut state);
@@ -310,7 +306,7 @@ impl<'a> Connection<'a> {
         state.upstream.as_ref().is_some_and(|stream| Arc::ptr_eq(stream, self.stream))
     }
 
-    fn serve_replication(&self) -> Result<(), WireError> {
+    fn serve_replication(&self, mut replied_at: Instant) -> Result<(), WireError> {
         let (replica, has_ram_for) = (&self.replica, |bytes| self.ledger.has_ram_for(bytes));
         let mut input = BufReader::new(&**self.stream);
         loop {
@@ -337,6 +333,8 @@ impl<'a> Connection<'a> {
                     replica.update_view(&state);
                 }
             }
+            // The message may have waited in the socket, but it is younger than the reply before it.
+            state.last_contact = Some(std::mem::replace(&mut replied_at, Instant::now()));
             drop(state);
             net::send(&**self.stream, &())?;
         }

@@ -20,14 +20,19 @@ fn a_segment_is_filled_read_moved_and_deleted_through_the_death_of_its_bricks() 
 
     first.process.signal(Signal::SIGKILL);
     assert!(read(&testbed, &reader, 3, bytes.len())? == bytes);
+    assert!(shared(&testbed, "show", &file, "")?.contains("has lost 1 of its replicas"));
+    let outdated = testbed.unique_path("outdated");
+    fs::copy(&file, &outdated)?;
     shared(&testbed, "repair", &file, &format!("--brick {} --brick {}", second.url, third.url))?;
     // The reader's file knows only the first two bricks.
     assert!(shared(&testbed, "show", &reader, "")?.contains(&third.url.to_string()));
     second.process.signal(Signal::SIGTERM);
+    eventually("it waits", || Ok(second.process.log().contains("it waits for \"")))?;
     shared(&testbed, "repair", &file, &format!("--brick {}", third.url))?;
     assert!(second.process.wait()?.success());
     assert!(read(&testbed, &file, 0, bytes.len() + 5)? == [&[0; 3], &bytes[..], &[0; 2]].concat());
 
+    assert_refused(shared(&testbed, "delete", &outdated, ""), &["nothing has been freed"]);
     shared(&testbed, "delete", &file, "")?;
     assert_empty(&third);
     assert!(!file.exists());
@@ -107,5 +112,38 @@ fn replicas_meet_under_tls_and_outlast_an_upgrade_of_their_brick() -> TestResult
     assert_eq!(first.status()?.shared[0].bricks.len(), 2);
     first.process.signal(Signal::SIGKILL);
     assert_eq!(counter(&testbed, &file)?, 3000);
+    Ok(())
+}
+
+#[test]
+fn a_replica_that_was_given_up_serves_nothing_even_if_the_others_have_left_or_died() -> TestResult {
+    let testbed = testbed()?;
+    let spawn =
+        || testbed.spawn_brick_with(&testbed.listen_url(Transport::Tcp), 128, &["--timeout", "2s"]);
+    for (frozen, does_other_die) in [(0, false), (0, true), (1, true)] {
+        let (mut bricks, new) = ([spawn()?, spawn()?], spawn()?);
+        let (file, old_file) =
+            (create(&testbed, &[&bricks[0], &bricks[1]], "4K")?, testbed.unique_path("old"));
+        fs::copy(&file, &old_file)?;
+        bricks[frozen].process.signal(Signal::SIGSTOP);
+        // A primary takes no new term while it waits for its backup.
+        eventually("it is repaired", || {
+            Ok(shared(&testbed, "repair", &file, &format!("--brick {} --timeout 3s", new.url))
+                .is_ok())
+        })?;
+        write(&testbed, &file, 0, b"new")??;
+        if does_other_die {
+            bricks[1 - frozen].process.signal(Signal::SIGKILL);
+        }
+        bricks[frozen].process.signal(Signal::SIGCONT);
+        // It may be led to the new brick by the one that is leaving.
+        match shared(&testbed, "read", &old_file, "--length 3 --timeout 1s") {
+            Ok(bytes) => assert_eq!(bytes, "new"),
+            Err(error) => {
+                assert!(error.contains("unavailable") || error.contains("is left"), "{error}")
+            }
+        }
+        assert_eq!(read(&testbed, &file, 0, 3)?, b"new");
+    }
     Ok(())
 }

@@ -105,7 +105,7 @@ fn guests_count_to_the_right_total_through_a_migration_and_deaths_and_pass_lines
         assert_eq!(moved.console.shell("brickvm-shared wait 9 1")?, "2");
         assert_eq!(total()?, 2 * times);
         assert_eq!(
-            moved.console.shell("brickvm-shared compute sum 8192 4096")?,
+            moved.console.shell("brickvm-shared compute sum 8K 4K")?,
             (2 * times).to_string()
         );
 

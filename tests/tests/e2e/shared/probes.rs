@@ -68,7 +68,8 @@ fn a_holder_that_is_frozen_loses_its_lock_and_its_writes_and_one_that_reboots_it
     frozen.process.signal(Signal::SIGCONT);
     // This is far more than its cache holds.
     frozen.probe().stamp(address, size / 4096, 2)?;
-    assert_eq!(report(&frozen)?["state"], "degraded");
+    let text = brickvm(&testbed, &format!("status --api-sock {}", frozen.socket.display()))?;
+    assert!(text.contains("degraded: the VM has lost its locks"), "{text}");
     assert_eq!(status(&mut frozen, SharedCode::Unlock)?, LOST);
     assert_eq!(status(&mut frozen, SharedCode::Sync)?, 0);
     assert!(read(&testbed, &file, 0, 64 << 20)?.iter().all(|byte| *byte == 0));

@@ -2,8 +2,11 @@
 //!
 //! A primary connects to its backups, fills new ones, and ends the sessions that have fallen silent. A
 //! backup watches the replicas before it, and takes over once all of them are *gone*: their bricks
-//! refuse connections, or no longer have the segment. A replica that is only silent is waited for,
-//! because it may be serving others. Only a new term drops it.
+//! refuse connections, or have restarted empty. A replica that is only silent is waited for, because it
+//! may be serving others. Only a new term drops it.
+//!
+//! A replica that has been out of touch may itself have been given up meanwhile. So it drops no other,
+//! not even one that is gone, until it has met them all again or is given a new term.
 
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
@@ -19,14 +22,14 @@ use crate::protocol::shared::{Entry, Member, Membership, Purpose, ReplicaView, R
 use crate::{BrickError, Error, LeaseSettings, Result};
 
 /// Looks after one replica.
-pub(in crate::brick) struct Keeper {
+pub(in crate::brick) struct ReplicaMonitor {
     replica: Arc<Replica>,
     /// The brick's timeout, and its certificate for other bricks.
     settings: LeaseSettings,
     is_isolated: bool,
 }
 
-impl Keeper {
+impl ReplicaMonitor {
     pub(in crate::brick) fn new(ledger: &Ledger, replica: Arc<Replica>) -> Self {
         let (timeout, tls) = (ledger.settings.timeout, ledger.tls.get().cloned());
         let settings = LeaseSettings { timeout, tls, ..LeaseSettings::default() };
@@ -39,7 +42,7 @@ impl Keeper {
             self.run();
             ledger.upgrade().inspect(|ledger| ledger.free_shared(&self.replica, "left"));
         };
-        crate::spawn("shared-keeper", run).map(drop)
+        crate::spawn("shared-monitor", run).map(drop)
     }
 
     /// Tells the other replicas that this brick restarts, so that they wait for it.
@@ -78,7 +81,7 @@ impl Keeper {
             }
             self.replica.update_view(&state);
             if state.durable.membership == membership && !state.has_ended {
-                self.replica.keeper_wakeup.wait_until(&mut state, start + HEARTBEAT_INTERVAL);
+                self.replica.monitor_wakeup.wait_until(&mut state, start + HEARTBEAT_INTERVAL);
             }
         }
     }
@@ -110,11 +113,16 @@ impl Keeper {
     fn is_gone(&self, state: &mut State, member: &Member, error: &Error) -> bool {
         let restart = state.restarting.get(&member.brick);
         let is_restarting = restart.is_some_and(|since| since.elapsed() < self.settings.timeout);
-        let is_gone = error.is_replica_gone() && !is_restarting && !state.may_be_stale;
-        if !is_gone {
-            state.trouble = Some(format!("it waits for another replica: {error}"));
+        // A brick that is alive and has no replica may have passed that on in a later term.
+        let is_gone = error.is_gone() && state.is_in_touch(self.settings.timeout);
+        if is_gone {
+            state.last_contact = Some(Instant::now());
         }
-        is_gone
+        if is_gone && !is_restarting {
+            return true;
+        }
+        state.trouble = Some(format!("it waits for another replica, or for a repair: {error}"));
+        false
     }
 
     /// Goes on without the members at `positions`.
@@ -168,12 +176,10 @@ impl Keeper {
             }
         }
         state.is_primary = true;
-        state.may_be_stale = false;
         state.trouble = None;
         self.replica.update_view(state);
-        for index in 0..state.backups.len() {
-            self.replica.send_to_backup(state, index, &Replication::Heartbeat).ok()?;
-        }
+        self.replica.confirm_primary(state).ok()?;
+        self.replica.notice_unmapping(state);
         self.end_silent_sessions(state, elapsed).ok()?;
         let deadline = Instant::now() + HEARTBEAT_INTERVAL;
         while Instant::now() < deadline && self.fill_some(state).ok()? {
@@ -232,8 +238,9 @@ impl Keeper {
         elapsed: Duration,
     ) -> std::result::Result<(), BrickError> {
         for session in Vec::from_iter(state.durable.coordination.sessions()) {
-            // A mapping cannot be fenced, so its session lasts for as long as its process does.
-            if state.clients.get(&session).is_some_and(|client| client.is_direct) {
+            // A mapping cannot be fenced, so its session lasts for as long as it does.
+            let mapping = state.durable.coordination.mapping(session);
+            if mapping.is_some_and(|mapping| self.replica.memory.has_mapping(mapping)) {
                 continue;
             }
             let silence = state.silences.entry(session).or_default();
