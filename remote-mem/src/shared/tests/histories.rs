@@ -40,10 +40,10 @@ struct Client<'a> {
 }
 
 impl Client<'_> {
-    /// Returns a byte of `lock`, mostly in one of a few pages.
+    /// Returns a byte of `lock`, mostly in one of a few pages, or of a few dozen.
     fn choose_byte(&mut self, lock: u16) -> usize {
-        let size =
-            if self.rng.u8(..4) == 0 { self.world.bytes.lock().len() } else { 2 * PAGE_SIZE };
+        let sizes = [2 * PAGE_SIZE, 2 * PAGE_SIZE, 40 * PAGE_SIZE, self.world.bytes.lock().len()];
+        let size = sizes[self.rng.usize(..sizes.len())];
         self.rng.usize(..size / usize::from(LOCKS)) * usize::from(LOCKS) + usize::from(lock)
     }
 
@@ -119,7 +119,11 @@ impl Client<'_> {
                         .step_by(PAGE_SIZE - 1)
                         .for_each(|offset| self.access(offset, is_writer));
                 }
-                10..40 => self.session.must(SharedCommand::Sync),
+                // These are too many pages for an event to carry, and are not next to each other.
+                10..20 => (offset % usize::from(LOCKS)..40 * PAGE_SIZE)
+                    .step_by(2 * (PAGE_SIZE - 1))
+                    .for_each(|offset| self.access(offset, is_writer)),
+                20..50 => self.session.must(SharedCommand::Sync),
                 _ => self.access(offset, is_writer),
             }
         }
