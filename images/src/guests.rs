@@ -9,12 +9,12 @@ use crate::{Result, cache, initramfs};
 const VSOCK_ELF: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/vsock.elf"));
 const HOG_ELF: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/hog.elf"));
 
-const SHARED_ELF: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/brickvm-shared.elf"));
-const QUEUE_ELF: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/queue.elf"));
+static SHARED_ELF: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/brickvm-shared.elf"));
+static QUEUE_ELF: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/queue.elf"));
 
 /// The names and the contents of what a guest needs for shared segments: a static command, the library, and
 /// examples.
-pub const SHARED_TOOLS: [(&str, &[u8]); 7] = [
+pub static SHARED_TOOLS: [(&str, &[u8]); 7] = [
     ("brickvm-shared", SHARED_ELF),
     ("queue", QUEUE_ELF),
     ("brickvm-shared.h", include_bytes!("../../guest/brickvm-shared.h")),

@@ -1,7 +1,7 @@
 //! Creates, repairs and deletes a shared segment that no rack manages.
 
 use std::thread;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use net::Endpoint;
 
@@ -88,12 +88,25 @@ impl SharedSegment {
     }
 
     /// Returns the members that answer and have all of the data, in order, after following them to the
-    /// newest membership.
-    fn complete_members(&mut self, settings: &LeaseSettings) -> Result<Vec<(Member, ReplicaView)>> {
+    /// newest membership. A silent one is asked again for the length of `patience`.
+    fn complete_members(
+        &mut self,
+        settings: &LeaseSettings,
+        patience: Duration,
+    ) -> Result<Vec<(Member, ReplicaView)>> {
         loop {
             let (known, mut complete, mut failure) = (self.membership.clone(), Vec::new(), None);
             for member in &known.members {
-                match self.request(member, Purpose::Describe, settings) {
+                let (start, ask) =
+                    (Instant::now(), || self.request(member, Purpose::Describe, settings));
+                let mut reply = ask();
+                while reply.as_ref().is_err_and(|error| !error.is_replica_gone())
+                    && start.elapsed() < patience
+                {
+                    thread::sleep(RETRY_DELAY);
+                    reply = ask();
+                }
+                match reply {
                     Ok((view, _)) => {
                         self.learn(&view.membership);
                         let is_current = view.is_complete && view.membership.term >= known.term;
@@ -131,7 +144,7 @@ impl SharedSegment {
 
     /// Gives the segment a replica on each of `bricks`, and on no other. Clients stay attached.
     ///
-    /// A replica that does not answer is given up, and can no longer serve any write. Even if the call
+    /// A replica that does not answer for the timeout is given up, and can no longer serve any write. Even if the call
     /// fails, the segment may have other replicas afterwards.
     pub fn repair(&mut self, bricks: &[Endpoint], settings: &LeaseSettings) -> Result<()> {
         check_replicas(bricks.len())?;
@@ -139,7 +152,7 @@ impl SharedSegment {
             Vec::from_iter(find_bricks(bricks, settings)?.into_iter().map(|(member, _)| member));
         let is_wanted = |member: &Member| wanted.iter().any(|other| other.brick == member.brick);
         let (mut members, views): (Vec<_>, Vec<_>) =
-            self.complete_members(settings)?.into_iter().unzip();
+            self.complete_members(settings, settings.timeout)?.into_iter().unzip();
         let kept = members.len();
         let since = self.term().saturating_add(1);
         let new = wanted.iter().filter(|new| members.iter().all(|old| old.brick != new.brick));
@@ -178,7 +191,7 @@ impl SharedSegment {
     /// replica is found.
     pub fn delete(&mut self, force: bool, settings: &LeaseSettings) -> Result<()> {
         let mut members = self.membership.members.clone();
-        let _ = self.complete_members(settings);
+        let _ = self.complete_members(settings, Duration::ZERO);
         members.retain(|member| self.membership.position(member.brick).is_none());
         let mut has_freed = false;
         for member in self.membership.members.iter().chain(&members) {

@@ -441,7 +441,9 @@ impl Channels {
                 Slot::Done(_) | Slot::Computing { .. } => {}
                 Slot::Queued(command) | Slot::Releasing(command) | Slot::Submitted(command, _) => {
                     let is_abandoned = command == SharedCommand::Abandon;
-                    self.uninformed &= !(1 << channel);
+                    if !self.deferred.contains_key(&channel) {
+                        self.uninformed &= !(1 << channel);
+                    }
                     self.lost.retain(|(other, lock)| {
                         *other != channel
                             || !(is_abandoned || command == SharedCommand::Unlock(*lock))

@@ -302,6 +302,7 @@ fn a_mapping_keeps_its_session_and_its_brick_for_as_long_as_it_lasts() {
     other.start(0, LOCK);
     assert_eq!(other.outcome(0, Duration::from_millis(600)), None);
     drop(writer);
+    eventually("the session ends", || bricks[0].expire(id));
     assert_eq!(other.finish(0), SharedOutcome::OwnerDied);
 
     let mut repair = || segment.repair(&urls(&bricks[1..]), &settings(1));
@@ -371,6 +372,25 @@ fn a_restart_of_either_brick_keeps_the_data_the_locks_and_both_replicas() {
     holder.must(UNLOCK);
     drop(bricks.remove(0));
     assert_eq!((other.finish(0), other.load(0), other.load(1)), (SharedOutcome::default(), 9, 9));
+}
+
+#[test]
+fn a_segment_that_moves_to_another_brick_leaves_both_of_its_own() {
+    let bricks = bricks(3);
+    let mut segment = create(&bricks[..2], MIB);
+    segment.repair(&urls(&bricks[2..]), &settings(1)).unwrap();
+    eventually("both are free", || bricks[..2].iter().all(|brick| brick.status().is_empty()));
+}
+
+#[test]
+fn a_replica_takes_over_from_a_primary_that_has_died_during_its_restart() {
+    let mut bricks = bricks(2);
+    let segment = create(&bricks, MIB);
+    let (url, handover) = (bricks[1].url(), bricks[1].hand_over().unwrap());
+    bricks.clear();
+    let _backup =
+        Brick::take_over(brick_settings(), vec![listen_again(&url)], Some(&handover)).unwrap();
+    paged(&segment).must(LOCK);
 }
 
 /// Listens at `url` again, once its last listener's thread has let go of it.

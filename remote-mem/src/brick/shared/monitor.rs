@@ -115,7 +115,7 @@ impl ReplicaMonitor {
         let is_restarting = restart.is_some_and(|since| since.elapsed() < self.settings.timeout);
         // A brick that is alive and has no replica may have passed that on in a later term.
         let is_gone = error.is_gone() && state.is_in_touch(self.settings.timeout);
-        if is_gone {
+        if is_gone && is_restarting {
             state.last_contact = Some(Instant::now());
         }
         if is_gone && !is_restarting {
@@ -147,8 +147,13 @@ impl ReplicaMonitor {
             }
         }
         if are_all_gone && position > 0 && state.durable.is_complete {
-            self.drop_members(state, 0..position);
+            return self.drop_members(state, 0..position);
         }
+        // Those behind may know of a later term, in which this replica has left.
+        let mut later = membership.members[position + 1..].iter();
+        later.all(|member| {
+            self.ask_unlocked(state, membership, member, Purpose::Describe).is_some()
+        });
     }
 
     /// Does one round of a primary's work. Returns `None` if it has to be cut short.

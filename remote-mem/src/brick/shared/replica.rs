@@ -11,6 +11,7 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use net::{Stream, WireError};
+use nix::time::ClockId;
 use parking_lot::{Condvar, Mutex};
 use serde::{Deserialize, Serialize};
 
@@ -49,6 +50,13 @@ pub(in crate::brick) struct SavedReplica {
     file: FileId,
     written: PageSet,
     durable: Durable,
+    /// [`State::last_contact`], as a reading of [`monotonic_clock`].
+    last_contact: Option<Duration>,
+}
+
+/// Returns the time by a clock that all processes of the host share.
+fn monotonic_clock() -> Duration {
+    ClockId::CLOCK_MONOTONIC.now().expect("Linux has this clock").into()
 }
 
 /// A primary's connection to one backup.
@@ -177,19 +185,25 @@ impl Replica {
             saved.size,
             saved.written.clone(),
         )?;
-        let state = State { durable: saved.durable.clone(), ..State::default() };
+        let age = saved.last_contact.and_then(|contact| monotonic_clock().checked_sub(contact));
+        let last_contact = age.and_then(|age| Instant::now().checked_sub(age));
+        let state = State { durable: saved.durable.clone(), last_contact, ..State::default() };
         Ok(Self::with(handover.ledger.id, id, saved.name.clone(), saved.key, memory, state))
     }
 
     /// Ends the replica in this process, and returns it with its file, for the next.
     pub(in crate::brick) fn hand_over(&self) -> io::Result<(SavedReplica, Arc<std::fs::File>)> {
         self.end();
+        let state = self.state.lock();
         let saved = SavedReplica {
             name: self.name.clone(),
             key: self.key,
             size: self.memory.size,
             file: FileId::of(&self.memory.file)?,
-            durable: self.state.lock().durable.clone(),
+            durable: state.durable.clone(),
+            last_contact: state
+                .last_contact
+                .and_then(|contact| monotonic_clock().checked_sub(contact.elapsed())),
             written: self.memory.written.lock().clone(),
         };
         Ok((saved, self.memory.file.clone()))

@@ -56,7 +56,7 @@ fn a_silent_primary_stalls_writes_until_it_is_given_up_and_then_serves_none() ->
         shared(&testbed, "write", &file, "--timeout 1s"),
         &["unavailable", &primary.url.to_string()],
     );
-    shared(&testbed, "repair", &file, &format!("--brick {}", backup.url))?;
+    shared(&testbed, "repair", &file, &format!("--brick {} --timeout 6s", backup.url))?;
     write(&testbed, &file, 0, b"new")??;
 
     primary.process.signal(Signal::SIGCONT);
@@ -108,7 +108,8 @@ fn replicas_meet_under_tls_and_outlast_an_upgrade_of_their_brick() -> TestResult
     second.process.signal(Signal::SIGUSR2);
     eventually("the brick has restarted", || Ok(second.process.log().contains("restart")))?;
     vm.probe().wait_for_count()?;
-    eventually("both replicas are there", || Ok(first.status()?.shared[0].is_healthy))?;
+    // This needs the new process.
+    write(&testbed, &file, 8, b"x")??;
     assert_eq!(first.status()?.shared[0].bricks.len(), 2);
     first.process.signal(Signal::SIGKILL);
     assert_eq!(counter(&testbed, &file)?, 3000);
