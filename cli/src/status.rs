@@ -29,7 +29,8 @@ impl Arguments {
         let memory: Option<MemoryReport> = optional(vmm.get("/remote-memory"))?;
         let elastic: Option<ElasticReport> = optional(vmm.get("/elastic-memory"))?;
         let schedule: Option<ScheduleReport> = optional(vmm.get("/checkpoint/schedule"))?;
-        let shared: Vec<SharedMemoryReport> = vmm.get("/shared-memory")?;
+        let shared: Vec<SharedMemoryReport> =
+            optional(vmm.get("/shared-memory"))?.unwrap_or_default();
         if self.json {
             let all = json!({
                 "instance": instance, "machine": machine, "remote_memory": memory, "elastic_memory": elastic,
