@@ -479,3 +479,35 @@ impl Channels {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use compute::{Builtin, Function};
+
+    use super::*;
+
+    #[test]
+    fn a_function_that_has_yet_to_start_is_dropped_with_its_caller_s_locks() {
+        let (mut channels, outbox) = (Channels::default(), &mut Outbox::default());
+        let call =
+            Call { function: Function::Builtin(Builtin::Fill), range: 0..8, argument: Vec::new() };
+        channels.held.insert((0, 0));
+        channels.start(0, SharedCommand::Compute(call), true, outbox);
+        channels.begin_release();
+        channels.end_release(outbox);
+        channels.on_acknowledged(1);
+        assert_eq!(channels.calls.len(), 1);
+        channels.on_session_lost(outbox);
+        assert_eq!((channels.calls.len(), channels.outcome(0)), (0, Some(&SharedOutcome::Lost)));
+    }
+
+    #[test]
+    fn a_ring_that_waits_behind_an_abandon_is_told_of_dropped_writes() {
+        let (mut channels, outbox) = (Channels::default(), &mut Outbox::default());
+        channels.start(0, SharedCommand::Abandon, true, outbox);
+        channels.start(0, SharedCommand::Ring(0), true, outbox);
+        channels.on_session_lost(outbox);
+        channels.start_deferred(true, outbox);
+        assert_eq!(channels.outcome(0), Some(&SharedOutcome::Lost));
+    }
+}

@@ -401,7 +401,7 @@ impl SharedSession {
         })
     }
 
-    /// Makes this session, which has not been activated, the one that another process has handed over.
+    /// Takes up the login, the locks and the commands in `saved`. Call it before [`Self::activate`].
     pub fn restore(&self, saved: &SavedSession) {
         let state = &mut *self.core.state.lock();
         let generation = saved.login.generation.saturating_add(1);

@@ -304,6 +304,19 @@ mod tests {
     }
 
     #[test]
+    fn readers_cannot_take_the_last_sessions_from_the_writers() {
+        let mut state = Coordination::default();
+        let mut open = |id, can_write| {
+            let login =
+                Login { session: SessionId(id), generation: 0, is_resumed: false, mapping: None };
+            let entry = Entry::Open { login, can_write };
+            state.check(&entry).map(|()| state.apply(&entry)).is_ok()
+        };
+        assert_eq!((0..300).filter(|id| open(*id, false)).count(), 240);
+        assert_eq!((300..600).filter(|id| open(*id, true)).count(), 16);
+    }
+
+    #[test]
     fn a_reader_can_neither_write_nor_become_a_writer_s_session() {
         let state = coordination();
         let patches = vec![crate::shared::Patch::new(0, vec![1])];

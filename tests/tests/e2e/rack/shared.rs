@@ -54,6 +54,10 @@ fn a_segment_belongs_to_its_project_and_outlasts_drains_silent_bricks_and_its_vm
         rack.run_as("red", "shared attach b data,readonly")?;
         assert_refused(rack.run("checkpoint create a"), &["has the shared segment data attached"]);
         assert_refused(rack.run("shared delete data"), &["a has data attached"]);
+        assert_refused(
+            rack.run_as("red", &format!("create p {IDLE_PROBE} --shared data --protect")),
+            &["shared segment"],
+        );
         // Command 3 takes an exclusive lock, and status 5 refuses that to a reader.
         assert_eq!(ask(&rack, "b", "shared command 3")?, "5 0");
         let mut total = 0;
